@@ -1,8 +1,10 @@
 PYTHON ?= python3.12
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+# One thread a process: on tensors this small, more only wait for each other. Several ranks cannot share a GPU.
+CPU_PYTEST := OMP_NUM_THREADS=1 CUDA_VISIBLE_DEVICES= $(BIN)/pytest
 
-.PHONY: install demo test test-long test-interop test-slow lint lock
+.PHONY: install demo test test-long test-gpu test-interop test-slow lint lock
 
 install: $(INSTALLED)
 
@@ -16,15 +18,17 @@ $(INSTALLED): requirements.lock pyproject.toml
 demo: $(INSTALLED)
 	$(BIN)/megatron-nvfp4 train --recipe nvfp4-rl
 
-# One thread a process: on tensors this small, more only wait for each other.
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile -m "not slow and not long" --ignore tests/interop
+	$(CPU_PYTEST) -n 2 --dist loadfile -m "not slow and not long" --ignore tests/interop
 
 test-long: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile -m long --ignore tests/interop
+	$(CPU_PYTEST) -n 2 --dist loadfile -m long --ignore tests/interop
+
+test-gpu: $(INSTALLED)
+	$(BIN)/pytest -m gpu --ignore tests/interop
 
 test-interop: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not slow" tests/interop
+	$(CPU_PYTEST) -m "not slow" tests/interop
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -m slow

@@ -1,7 +1,6 @@
 """Stable 4-bit reinforcement learning on Megatron-Core MoE models, chosen by one recipe name."""
 
-from importlib import import_module
-from typing import Any
+from megatron_nvfp4._lazy_names import lazy_names
 
 # Imported on first use, so that a submit host never loads torch.
 _HOMES = {
@@ -13,11 +12,4 @@ _HOMES = {
 }
 _PUBLIC_PACKAGES = ("hosts", "launch", "models", "numerics", "plugin", "recipe", "rl", "sync")
 __all__ = list(_HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    if name in _PUBLIC_PACKAGES:
-        return import_module(f"{__name__}.{name}")
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+__getattr__ = lazy_names(__name__, _HOMES | {package: package for package in _PUBLIC_PACKAGES})

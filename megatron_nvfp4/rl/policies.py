@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
+from torch import Tensor
+
 from megatron_nvfp4.errors import RunError
 from megatron_nvfp4.models.weight_names import WeightNames
 from megatron_nvfp4.plugin.apply import apply_recipe
@@ -52,9 +54,16 @@ def fill_starting_weights(chunks: list[Any], run: Run, display: Display) -> None
 
 
 def copy_weights(source: list[Any], target: list[Any]) -> None:
-    for one, other in zip(source, target, strict=True):
-        for value, parameter in zip(one.parameters(), other.parameters(), strict=True):
-            parameter.data.copy_(value.data)
+    _assign(weights_of(source), target)
+
+
+def weights_of(chunks: list[Any]) -> list[Tensor]:
+    return [parameter.data for chunk in chunks for parameter in chunk.parameters()]
+
+
+def _assign(values: list[Tensor], chunks: list[Any]) -> None:
+    for value, weight in zip(values, weights_of(chunks), strict=True):
+        weight.copy_(value)
 
 
 def _build(run: Run) -> list[Any]:
@@ -67,7 +76,9 @@ def _build(run: Run) -> list[Any]:
 
 
 def _fill(chunks: list[Any], run: Run, display: Display) -> None:
-    if run.megatron_checkpoint:
+    if run.kept_weights:
+        _assign(run.kept_weights, chunks)
+    elif run.megatron_checkpoint:
         load_state(run.megatron_checkpoint, chunks)
     elif run.hf_weights:
         fill_weights(chunks, run.architecture, CheckpointWeights(run.hf_weights, WeightNames(run.shapes)))

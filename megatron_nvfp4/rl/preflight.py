@@ -51,6 +51,8 @@ class Run:
     resume: bool
     # Where the weights come from: the first of these that is set, or else at random.
     own_checkpoint: Path | None
+    kept_weights: list[Any] | None = None
+    """This rank's parameters, from an earlier model of the same layout."""
     megatron_checkpoint: Path | None
     hf_weights: Path | None
 

@@ -53,14 +53,14 @@ def whole(tmp_path_factory):
 
 def test_every_run_starts_from_the_same_weights_and_frees_them(whole):
     _, _, seen = whole
-    assert len(seen) == 1 + 4 + 4  # the reference, two gradients for each recipe, and the runs
+    assert len(seen) == 1 + 3 + 4  # the reference; BF16 again, and two backward modes; the runs
     assert all(torch.equal(weights, seen[0][1]) for _, weights, _ in seen)
-    assert [others for others, _, _ in seen] == [0] * 9
+    assert [others for others, _, _ in seen] == [0] * 8
 
 
 def test_the_angle_is_that_between_the_two_gradients(whole):
     _, report, seen = whole
-    expected = [torch.cosine_similarity(seen[0][2], one[2], 0).acos().rad2deg().item() for one in seen[3:5]]
+    expected = [torch.cosine_similarity(seen[0][2], one[2], 0).acos().rad2deg().item() for one in seen[2:4]]
     bf16, nvfp4 = (figures["gradient_angle_degrees"] for figures in report["recipes"].values())
     assert bf16 == {"dequantized": 0, "high_precision": 0}
     assert [nvfp4["dequantized"], nvfp4["high_precision"]] == pytest.approx(expected, rel=1e-3)

@@ -272,3 +272,17 @@ def test_one_layer_is_held_at_a_time_and_no_work_is_repeated(qwen, monkeypatch):
     assert len(packings) == 2 * 2
     # BF16 forward and backward; two engines, which branch at the last layer; that layer alone.
     assert len(runs) == 3 + 2 + 2 * (3 + 1) + 1
+
+
+@pytest.mark.gpu
+def test_a_gpu_gives_the_figures_of_a_cpu(qwen, monkeypatch):
+    recipes = ("nvfp4-baseline", "nvfp4-naive", "mxfp8")
+    on_gpu = probe(qwen, *recipes)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    on_cpu = probe(qwen, *recipes)
+    assert (on_gpu["device"], on_cpu["device"]) == ("cuda", "cpu")
+    for found, expected in zip(on_gpu["recipes"].values(), on_cpu["recipes"].values(), strict=True):
+        assert found["perplexity"] == pytest.approx(expected["perplexity"], rel=0.02)
+        assert found["kl"] == pytest.approx(expected["kl"], rel=0.3)  # a few flipped routes move it
+        for layer, same in zip(found["layers"], expected["layers"], strict=True):
+            assert layer["weight_error"] == pytest.approx(same["weight_error"], rel=1e-4)

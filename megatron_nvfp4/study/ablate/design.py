@@ -75,6 +75,11 @@ class Design:
     def start(self) -> Path:
         return self.folder / "start"
 
+    @property
+    def unused_folder(self) -> Path:
+        """For a run that writes nothing."""
+        return self.folder / "unused"
+
     def has_ended(self, arm: Arm, seed: int) -> bool:
         metrics = arm.run_folder(seed).metrics
         steps = metrics.read_bytes().count(b"\n") if metrics.exists() else 0

@@ -3,11 +3,13 @@
 import math
 from contextlib import closing
 from dataclasses import replace
+from typing import Any
 
 import torch
 
 from megatron_nvfp4.models import plan_model
 from megatron_nvfp4.plugin.ranks import free_memory
+from megatron_nvfp4.recipe import Precision
 from megatron_nvfp4.rl import policies
 from megatron_nvfp4.rl.config import Asynchronous, Objective, RunConfig
 from megatron_nvfp4.rl.display import Display
@@ -17,17 +19,15 @@ from megatron_nvfp4.rl.trainer import Trainer
 from megatron_nvfp4.study.ablate.stored import BACKWARD_MODES, GradientAngles
 
 
-def for_one_gradient(config: RunConfig) -> RunConfig:
-    """One fresh batch, and whole gradients on every replica."""
+def for_one_gradient(config: RunConfig) -> dict[str, Any]:
+    """The changes that give one fresh batch, and whole gradients on every replica."""
     plain = {"name": "sgd", "distributed": False, "overlap_communication": False, "updates_per_step": 1}
-    return config.model_copy(
-        update={
-            "optimizer": config.optimizer.model_copy(update=plain),
-            "rollout": config.rollout.model_copy(update={"replay_routing": False}),
-            "asynchronous": Asynchronous(),
-            "objective": Objective(),
-        }
-    )
+    return {
+        "optimizer": config.optimizer.model_copy(update=plain),
+        "rollout": config.rollout.model_copy(update={"replay_routing": False}),
+        "asynchronous": Asynchronous(),
+        "objective": Objective(),
+    }
 
 
 class ReferenceGradient:
@@ -38,6 +38,7 @@ class ReferenceGradient:
             self._batches = loop.schedule.next_lesson(0)[0].batches
         self._norm = self._backward(loop.trainer)
         self._gradients = [gradient.to("cpu", copy=True) for gradient in loop.trainer.gradients]
+        self._angles: dict[tuple[Precision, ...], float | None] = {}
 
     @property
     def is_zero(self) -> bool:
@@ -53,9 +54,11 @@ class ReferenceGradient:
                 else rule
                 for rule in recipe.rules
             )
-            degrees[mode] = self._angle(
-                replace(run, plan=plan_model(replace(recipe, rules=rules), run.shapes))
-            )
+            plan = plan_model(replace(recipe, rules=rules), run.shapes)
+            arithmetic = tuple(replace(precision, name="") for _, precision in plan.items())
+            if arithmetic not in self._angles:
+                self._angles[arithmetic] = self._angle(replace(run, plan=plan))
+            degrees[mode] = self._angles[arithmetic]
         device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
         return GradientAngles(device=device, degrees=degrees)
 

@@ -1,7 +1,8 @@
 """Does whatever an ablation's folder still lacks, in one process, one run after another."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -9,34 +10,33 @@ import torch.distributed as dist
 
 from megatron_nvfp4._atomic_files import write_atomically
 from megatron_nvfp4.errors import Diverged, RunError, Stopped
-from megatron_nvfp4.plugin.checkpoint import save_state
 from megatron_nvfp4.plugin.ranks import free_memory, gather_from_all, megatron_ranks, process_group
-from megatron_nvfp4.rl import loop, policies
-from megatron_nvfp4.rl.config import RunConfig
+from megatron_nvfp4.rl import loop
 from megatron_nvfp4.rl.display import Display
 from megatron_nvfp4.rl.preflight import Run, prepare_run
 from megatron_nvfp4.rl.run_folder import RunFolder
 from megatron_nvfp4.rl.stop_signals import deferred_stop
 from megatron_nvfp4.rl.together import on_first_rank
-from megatron_nvfp4.study.ablate.design import REFERENCE, Arm, Design
+from megatron_nvfp4.study.ablate.design import REFERENCE, Design
 from megatron_nvfp4.study.ablate.gradients import ReferenceGradient, for_one_gradient
 from megatron_nvfp4.study.ablate.report import write_report
+from megatron_nvfp4.study.ablate.start import Start, common_start
 from megatron_nvfp4.study.ablate.summary import SpikeRule, summarize
 
 
 def run_ablation(design: Design, spikes: SpikeRule) -> dict[str, Any] | None:
     """Returns the report on the first rank. However it ends, the report covers the runs that ended."""
-    first = _unstarted(design, design.config, REFERENCE)
+    first = prepare_run(design.config.model_copy(update={"recipe": REFERENCE}), design.unused_folder)
     loop.limit_threads(first)
     with process_group(), ExitStack() as stack:
         display = Display(shown=dist.get_rank() == 0)
         gather_from_all(None)  # every rank has checked the folder before one writes to it
         on_first_rank(lambda: stack.enter_context(RunFolder(design.folder).locked()))
         on_first_rank(design.write)
-        config = _from_common_start(design, first, display)
-        _measure_gradients(design, config, display)
+        start = cache(partial(common_start, design, first, display))  # a finished ablation needs none
+        _measure_gradients(design, start, display)
         try:
-            _train_all(design, config, display)
+            _train_all(design, start, display)
         except Stopped:
             raise RunError(
                 f"Stopped by a signal. {design.folder / 'report.md'} covers the runs that ended; "
@@ -49,39 +49,18 @@ def run_ablation(design: Design, spikes: SpikeRule) -> dict[str, Any] | None:
         return report
 
 
-def _unstarted(design: Design, config: RunConfig, recipe: str) -> Run:
-    """A run that writes nothing."""
-    return prepare_run(config.model_copy(update={"recipe": recipe}), design.folder / "unused")
-
-
-def _from_common_start(design: Design, run: Run, display: Display) -> RunConfig:
-    """Random or warmed-up weights are made once and saved. Others are read from where they are."""
-    config = design.config
-    if (run.hf_weights or run.megatron_checkpoint) and not run.warms_up:
-        return config
-    if not gather_from_all(design.start.exists())[0]:
-        folder = RunFolder(design.folder)
-        with megatron_ranks(config.parallel, config.seed):
-            chunks = policies.unfilled_policy(run, quiet=True)
-            policies.fill_starting_weights(chunks, run, display)
-            on_first_rank(folder.clear_staging)
-            save_state(folder.staging(), chunks)
-        on_first_rank(lambda: folder.commit(design.start))
-    cold = config.sorting.model_copy(update={"warmup_steps": 0})
-    return config.model_copy(update={"load": str(design.start), "sorting": cold})
-
-
-def _measure_gradients(design: Design, config: RunConfig, display: Display) -> None:
+def _measure_gradients(design: Design, start: Callable[[], Start], display: Display) -> None:
     def run_of(arm: Arm) -> Run:
-        return _unstarted(design, for_one_gradient(config), str(arm.recipe_file))
+        return start().run(arm, design.unused_folder, **for_one_gradient(design.config))
 
     missing = gather_from_all([not arm.gradient_file.exists() for arm in design.arms])[0]
     arms = [arm for arm, is_missing in zip(design.arms, missing, strict=True) if is_missing]
     if not arms:
         return
-    with megatron_ranks(config.parallel, config.seed):
+    first = run_of(design.arms[0])  # outside the ranks below, since the start sets up its own
+    with megatron_ranks(design.config.parallel, design.config.seed):
         free_memory()
-        reference = ReferenceGradient(first := run_of(design.arms[0]))
+        reference = ReferenceGradient(first)
         if reference.is_zero:
             display.say(
                 "warning: in the first batch, all samples of each prompt got the same reward, so there "
@@ -92,7 +71,7 @@ def _measure_gradients(design: Design, config: RunConfig, display: Display) -> N
             on_first_rank(partial(angles.write, arms[index].gradient_file))
 
 
-def _train_all(design: Design, config: RunConfig, display: Display) -> None:
+def _train_all(design: Design, start: Callable[[], Start], display: Display) -> None:
     """Seed by seed, so that a stopped ablation still compares like with like."""
     runs = [(arm, seed) for seed in design.seeds for arm in design.arms]
     with deferred_stop() as stop_requested:
@@ -105,11 +84,10 @@ def _train_all(design: Design, config: RunConfig, display: Display) -> None:
             if any(stopping):
                 raise Stopped
             display.say(f"Run {number} of {len(runs)}: {arm.name}, seed {seed}.")
+            run = start().run(arm, arm.run_folder(seed).path, seed=seed)
             free_memory()
             if torch.cuda.is_available():
                 torch.cuda.reset_peak_memory_stats()
-            settings = config.model_copy(update={"recipe": str(arm.recipe_file), "seed": seed})
-            run = prepare_run(settings, arm.run_folder(seed).path, resume=True)
             try:
                 loop.train(run, quiet=True)
             except Diverged as error:

@@ -1,0 +1,39 @@
+"""`train` and `ablate` where the trainer and the built-in sampler share one GPU."""
+
+import pytest
+import torch
+
+from megatron_nvfp4.plugin.ranks import free_memory
+from megatron_nvfp4.rl.config import load_run_config
+from megatron_nvfp4.study.ablate.design import design_ablation
+from megatron_nvfp4.study.ablate.running import run_ablation
+from megatron_nvfp4.study.ablate.summary import SpikeRule
+from tests.support.runs import SHORT, train
+
+pytestmark = pytest.mark.gpu
+
+
+def test_staleness_is_told_from_quantization_under_replay(tmp_path):
+    settings = ("optimizer.lr=5e-3", "steps=4", "asynchronous.max_staleness=1", "rollout.replay_routing=true")
+    metrics = train(tmp_path, *settings)
+    assert [line["staleness"] for line in metrics] == [0, 1, 1, 1]
+    assert all(0 < line["quantization_gap"] < 0.04 for line in metrics)
+    assert all(line["staleness_gap"] > 0.1 for line in metrics[1:])
+
+
+def test_a_resumed_run_goes_on_as_the_whole_one(tmp_path):
+    whole = train(tmp_path / "whole", "steps=3")
+    train(tmp_path / "parts", "steps=2")
+    assert train(tmp_path / "parts", "steps=3", resume=True) == whole
+
+
+def test_an_ablation_gives_back_the_memory_of_each_run(tmp_path):
+    config = load_run_config(None, [*SHORT, "checkpoints.save=false"])
+
+    def held_after(seeds):
+        report = run_ablation(design_ablation(config, ["nvfp4-rl"], seeds, tmp_path), SpikeRule())
+        assert report["recipes"]["nvfp4-rl"]["runs"] == seeds
+        free_memory()
+        return torch.cuda.memory_allocated()
+
+    assert held_after(1) == held_after(3)
