@@ -17,7 +17,7 @@ from megatron_nvfp4.rl.preflight import Run, prepare_run
 from megatron_nvfp4.rl.run_folder import RunFolder
 from megatron_nvfp4.rl.stop_signals import deferred_stop
 from megatron_nvfp4.rl.together import on_first_rank
-from megatron_nvfp4.study.ablate.design import REFERENCE, Design
+from megatron_nvfp4.study.ablate.design import REFERENCE, Arm, Design
 from megatron_nvfp4.study.ablate.gradients import ReferenceGradient, for_one_gradient
 from megatron_nvfp4.study.ablate.report import write_report
 from megatron_nvfp4.study.ablate.start import Start, common_start
