@@ -10,13 +10,20 @@ from megatron_nvfp4.cli.output_files import output_file, write_output
 from megatron_nvfp4.cli.probe_tables import print_report
 from megatron_nvfp4.errors import InputError
 
+_WINDOWS = 4
+# A layer whose error sits in one token, an attention sink, gives its estimate one sample a window.
+_RANKING_WINDOWS = 16
+
 
 def probe(
     model: ModelOption,
     recipes: Annotated[list[str], typer.Option("--recipe", metavar="RECIPE...", help=RECIPE_HELP)],
     text: Annotated[Path, typer.Option(metavar="FILE", help="Plain text or .jsonl; its start is used.")],
     more_recipes: Annotated[list[str] | None, typer.Argument(metavar="RECIPE", hidden=True)] = None,
-    windows: Annotated[int, typer.Option(min=1, max=4096, help="How many windows to run.")] = 4,
+    windows: Annotated[
+        int | None,
+        typer.Option(min=1, max=4096, help=f"How many. Left out: {_WINDOWS}, or {_RANKING_WINDOWS} with --suggest."),
+    ] = None,
     window_tokens: Annotated[
         int | None, typer.Option(min=2, max=32768, help="Tokens in a window. Left out: 384.")
     ] = None,
@@ -56,7 +63,7 @@ def probe(
         model,
         [*recipes, *(more_recipes or [])],
         text.expanduser(),
-        windows=windows,
+        windows=windows or (_RANKING_WINDOWS if suggest else _WINDOWS),
         window_tokens=window_tokens,
         exact=exact,
     )
