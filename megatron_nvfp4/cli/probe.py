@@ -22,7 +22,9 @@ def probe(
     more_recipes: Annotated[list[str] | None, typer.Argument(metavar="RECIPE", hidden=True)] = None,
     windows: Annotated[
         int | None,
-        typer.Option(min=1, max=4096, help=f"How many. Left out: {_WINDOWS}, or {_RANKING_WINDOWS} with --suggest."),
+        typer.Option(
+            min=1, max=4096, help=f"How many. Left out: {_WINDOWS}, or {_RANKING_WINDOWS} with --suggest."
+        ),
     ] = None,
     window_tokens: Annotated[
         int | None, typer.Option(min=2, max=32768, help="Tokens in a window. Left out: 384.")

@@ -59,7 +59,6 @@ def simulate(
 
     plot = output_file(plot, "--plot", overwrite, ".png")
     options: dict[str, Any] = {"recipe": recipe or None, "model": model, "gpu": gpu, "nodes": nodes}
-    simulation = load_simulation(config, overrides or (), **options)
     run = None if times_from is None else read_run(times_from)
     if run is not None and config is None:
         _refuse_what_a_replay_ignores(command_line_changes(overrides or (), **options))
@@ -68,7 +67,7 @@ def simulate(
         simulation = load_simulation(None, [f"asynchronous={{{tried}}}", *(overrides or ())])
         result = replay(simulation, run, mismatch_from or ())
     else:
-        result = sweep(simulation, mismatch_from or (), run)
+        result = sweep(load_simulation(config, overrides or (), **options), mismatch_from or (), run)
 
     if as_json:
         print_json(report.as_json(result))
@@ -103,7 +102,7 @@ def _refuse_what_a_replay_ignores(changes: list["Document"]) -> None:
     for change in changes:
         ((key, value),) = change.data.items()
         if key not in ("asynchronous", "mismatch") and not (
-            key == "assumptions" and set(value) <= USED_IN_A_REPLAY
+            key == "assumptions" and isinstance(value, dict) and set(value) <= USED_IN_A_REPLAY
         ):
             raise InputError(
                 f"{change.place(())}: a replay keeps the run's model, recipe and hardware, and changes only "

@@ -34,6 +34,7 @@ from megatron_nvfp4.recipe.yaml_file import Document, validate
 from megatron_nvfp4.rl.job_settings import JobSettings
 
 ROUTES_FLAG = "--enable-return-routed-experts"  # what SGLang needs for `replay_routing`
+MAX_STALENESS = 1024
 
 _PATH_KEYS = ("model", "load", "prompts", "job.script", "job.engine_checkpoint", "job.config_json")
 
@@ -59,7 +60,7 @@ class Rollout(Section):
 class Asynchronous(Section):
     """Staleness is the number of RL steps that the trainer took between a batch's weights and its update."""
 
-    max_staleness: Annotated[int, Field(ge=0, le=1024)] = 0
+    max_staleness: Annotated[int, Field(ge=0, le=MAX_STALENESS)] = 0
     sync_interval: PositiveInt = 1
     separate_mismatch: bool = True
 

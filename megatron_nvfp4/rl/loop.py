@@ -1,6 +1,5 @@
 """The run from start to end: build, then sync, sample and learn until the steps are done."""
 
-import json
 import resource
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, replace
@@ -126,7 +125,7 @@ class Loop:
         if self.reference is not None and self.run.own_checkpoint is None and config.checkpoints.save:
             on_first_rank(folder.clear_staging)
             save_state(folder.staging(), self.reference.chunks)
-            on_first_rank(lambda: folder.commit(folder.starting_policy))
+            on_first_rank(lambda: folder.commit(folder.starting_policy, self.run.shapes.config))
         with deferred_stop() as stop_requested:
             for _ in self.display.track(range(self.progress.steps, config.steps), "RL"):
                 self._report(self.step(), logs)
@@ -174,8 +173,7 @@ class Loop:
 
         def commit() -> None:
             write_record(folder.staging(), self.run.plan, asdict(self.progress))
-            write_atomically(folder.staging() / "config.json", json.dumps(self.run.shapes.config, indent=2))
-            folder.commit_checkpoint(step, self.run.config.checkpoints.keep)
+            folder.commit_checkpoint(step, self.run.config.checkpoints.keep, self.run.shapes.config)
 
         on_first_rank(commit)
 

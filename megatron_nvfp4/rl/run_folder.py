@@ -99,8 +99,9 @@ class RunFolder:
         shutil.rmtree(self.staging(), ignore_errors=True)
         self.staging().mkdir()
 
-    def commit(self, target: Path) -> None:
+    def commit(self, target: Path, model_config: dict[str, Any]) -> None:
         """Whatever lies at `target` was never named as the latest: a kill came before that."""
+        write_atomically(self.staging() / "config.json", json.dumps(model_config, indent=2))
         for path in self.staging().iterdir():
             with path.open("rb") as file:
                 os.fsync(file.fileno())
@@ -108,9 +109,9 @@ class RunFolder:
         target.parent.mkdir(exist_ok=True)
         self.staging().rename(target)
 
-    def commit_checkpoint(self, step: int, keep: int) -> None:
+    def commit_checkpoint(self, step: int, keep: int, model_config: dict[str, Any]) -> None:
         target = iteration_folder(self.checkpoints, step)
-        self.commit(target)
+        self.commit(target, model_config)
         write_atomically(self.checkpoints / LATEST_NAME, str(step))
         for old in sorted(path for path in self.checkpoints.glob("iter_*") if path <= target)[:-keep]:
             old.rename(self.staging())  # so that a half-deleted one never looks like a checkpoint

@@ -78,7 +78,8 @@ def test_into_the_built_in_sampler(ranks):
 
 
 @pytest.mark.parametrize(
-    ("transport", "check"), [("tensors", "none"), pytest.param("disk", "probe", marks=slow)]
+    ("transport", "check"),
+    [("broadcast", "none"), ("tensors", "none"), pytest.param("disk", "probe", marks=slow)],
 )
 def test_over_http(tmp_path, transport, check):
     options = {"transport": transport, "folder": tmp_path, "check": check, "probe_tolerance": 100}

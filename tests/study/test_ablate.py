@@ -6,6 +6,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from megatron_nvfp4 import InputError, RunError
 from megatron_nvfp4.cli import main
@@ -16,6 +17,7 @@ from megatron_nvfp4.study.ablate.design import PUBLISHED_DESIGN, design_ablation
 from megatron_nvfp4.study.ablate.running import run_ablation
 from megatron_nvfp4.study.ablate.stored import GradientAngles
 from megatron_nvfp4.study.ablate.summary import SpikeRule, summarize
+from megatron_nvfp4.sync import export_checkpoint
 from tests.support.ranks import run_on_ranks
 from tests.support.runs import SHORT, metrics_in
 
@@ -56,6 +58,15 @@ def test_every_run_starts_from_the_same_weights_and_frees_them(whole):
     assert len(seen) == 1 + 3 + 4  # the reference; BF16 again, and two backward modes; the runs
     assert all(torch.equal(weights, seen[0][1]) for _, weights, _ in seen)
     assert [others for others, _, _ in seen] == [0] * 8
+
+
+def test_the_start_can_be_exported(whole, tmp_path):
+    out, _, seen = whole
+    export_checkpoint(out / "start", tmp_path / "export", "bf16")
+    tensors = [
+        tensor for path in tmp_path.glob("export/*.safetensors") for tensor in load_file(path).values()
+    ]
+    assert torch.equal(torch.cat([one.flatten() for one in tensors]).sort().values, seen[0][1].sort().values)
 
 
 def test_the_angle_is_that_between_the_two_gradients(whole):

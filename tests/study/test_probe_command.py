@@ -71,6 +71,14 @@ def test_json_plot_and_a_suggestion_that_exports(command, model):
     assert footprint(plan, describe_model(model)).packed_bytes == report["recipes"]["nvfp4-rl"]["bytes"]
 
 
+@pytest.mark.parametrize(("option", "windows"), [("", 4), ("--suggest s.yaml", 16)])
+def test_a_suggestion_reads_more_windows(command, model, option, windows):
+    _, out, _ = command(
+        f"--model {model} --recipe nvfp4-rl --text text.txt --window-tokens 4 --json {option}"
+    )
+    assert json.loads(out)["windows"] == windows
+
+
 def test_tables_of_a_bare_config_say_that_its_weights_are_random(command):
     Path("config.json").write_text(json.dumps(deep_config(vocab_size=256, num_hidden_layers=2)))
     with pytest.warns(ProbeWarning, match="random"):

@@ -177,3 +177,10 @@ def test_the_schedule_is_that_of_a_real_run(simulate, schedule):
     assert sum(step.sync_seconds > 0 for step in run.steps) == len(timeline.syncs)
     code, result = simulate("--times-from real --plot real.png --json")
     assert code == 0 and by_bound(result, "mismatch")[1] > 0
+
+
+def test_a_replay_takes_the_widest_schedule_of_train(simulate):
+    write_run("wide", [FRESH, FRESH], "asynchronous: {max_staleness: 1024, sync_interval: 1025}")
+    code, result = simulate("--times-from wide --json")
+    assert code == 0
+    assert (1024, 1025) in {(one["max_staleness"], one["sync_interval"]) for one in result["estimates"]}

@@ -1,9 +1,14 @@
 """Takes SGLang's part in an update, on loopback, and keeps no weights. It starts at once and can hang."""
 
 import json
+import math
 import threading
 from contextlib import contextmanager, suppress
+from datetime import timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import torch
+import torch.distributed as dist
 
 from megatron_nvfp4.models import describe_model, plan_model
 from megatron_nvfp4.models.planning import precision_of
@@ -40,6 +45,14 @@ class StandIn(ThreadingHTTPServer):
                 return {"success": False, "message": "already open"}
             case "begin_weight_update" | "end_weight_update":
                 self.updating = route == "begin_weight_update"
+            case "init_weights_update_group":
+                self.group = _join(body)
+            case "update_weights_from_distributed":
+                tensors = zip(body["dtypes"], body["shapes"], strict=True)
+                size = sum(getattr(torch, dtype).itemsize * math.prod(shape) for dtype, shape in tensors)
+                self.group.broadcast([torch.empty(size, dtype=torch.uint8)]).wait()
+            case "destroy_weights_update_group":
+                self.group = None
             case "update_weight_version":
                 self.version = int(body["new_version"])
         return {}
@@ -64,6 +77,16 @@ def stand_in_server(config, recipe):
         finally:
             server.released.set()
             server.shutdown()
+
+
+def _join(request):
+    name, size, timeout = request["group_name"], request["world_size"], timedelta(minutes=1)
+    store = dist.TCPStore(request["master_address"], request["master_port"], size, False, timeout)
+    for prefix in (name, f"{name}/", "cpu/"):
+        store = dist.PrefixStore(prefix, store)
+    options = dist.ProcessGroupGloo._Options()
+    options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+    return dist.ProcessGroupGloo(store, request["rank_offset"], size, options)
 
 
 def _parameters(shapes, plan):

@@ -3,6 +3,7 @@
 import base64
 import re
 from dataclasses import replace
+from itertools import permutations
 
 import pytest
 import yaml
@@ -84,6 +85,14 @@ def test_two_files_of_variables_that_agree_have_no_findings(tmp_path):
 def test_a_slip_in_the_variables(changes, check, expected, tmp_path):
     env = TRAINER.env | ENGINE.env | changes
     assert re.search(expected, found(run_audit(tmp_path, env, env))[check])
+
+
+@pytest.mark.parametrize(("present", "wanted"), [*permutations(["none", "weights", "activations", "all"], 2)])
+def test_the_fixes_for_weights_and_activations_name_one_scope(present, wanted, tmp_path):
+    search = "off" if wanted == "none" else f"{{apply_to: {wanted}}}"
+    recipe = with_rules(tmp_path, precision=f"{{four_over_six: {search}}}")
+    report = run_audit(tmp_path, TRAINER.env | {"NVTE_NVFP4_4OVER6": present}, recipe=recipe)
+    assert set(re.findall(r"Set NVTE_NVFP4_4OVER6=(\w+)", " ".join(found(report).values()))) == {wanted}
 
 
 def test_spellings_that_the_libraries_accept_are_no_slip(tmp_path):

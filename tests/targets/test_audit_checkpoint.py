@@ -156,7 +156,8 @@ def test_the_two_json_files_must_agree_and_either_finds_the_other(tmp_path):
 
 
 def test_a_checkpoint_of_another_model(tmp_path):
-    assert "other-model" in found(audit(SHAPES, checkpoint_paths=[write_checkpoint_json(tmp_path)]))
+    report = audit(SHAPES, recipe=load_recipe("mxfp8"), checkpoint_paths=[write_checkpoint_json(tmp_path)])
+    assert list(found(report)) == ["other-model"]
 
 
 @pytest.mark.parametrize(

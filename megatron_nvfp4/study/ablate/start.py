@@ -43,5 +43,5 @@ def common_start(design: Design, run: Run, display: Display) -> Start:
         if made_here and not saved:
             on_first_rank(folder.clear_staging)
             save_state(folder.staging(), chunks)
-            on_first_rank(lambda: folder.commit(design.start))
+            on_first_rank(lambda: folder.commit(design.start, run.shapes.config))
         return Start(config, [weight.to("cpu", copy=True) for weight in policies.weights_of(chunks)])

@@ -18,6 +18,7 @@ from megatron_nvfp4.recipe.settings_file import (
     command_line_changes,
 )
 from megatron_nvfp4.recipe.yaml_file import Document, validate
+from megatron_nvfp4.rl.config import MAX_STALENESS
 from megatron_nvfp4.study.simulate.assumptions import Assumptions, with_sources
 from megatron_nvfp4.study.simulate.schedule import Schedule
 
@@ -56,11 +57,11 @@ class Rollout(Section):
 class Asynchronous(Section):
     """As in a run config, but a list means: try each."""
 
-    max_staleness: Annotated[list[Annotated[int, Field(ge=0, le=256)]], _Choices, _Listed] = Field(
+    max_staleness: Annotated[list[Annotated[int, Field(ge=0, le=MAX_STALENESS)]], _Choices, _Listed] = Field(
         default=[0, 1]
     )
-    sync_interval: Annotated[list[Annotated[int, Field(ge=1, le=256)]], _Choices, _Listed] = Field(
-        default=[1]
+    sync_interval: Annotated[list[Annotated[int, Field(ge=1, le=MAX_STALENESS + 1)]], _Choices, _Listed] = (
+        Field(default=[1])
     )
     separate_mismatch: bool = True
 

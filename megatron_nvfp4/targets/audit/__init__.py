@@ -86,7 +86,7 @@ def audit(
     if checkpoint and stored:
         check_contents(checkpoint, stored, sides, shapes, report, thorough=thorough)
 
-    _note_missing(trainer, sampler, checkpoint is not None, report)
+    _note_missing(trainer, sampler, bool(checkpoint_paths), report)
     if expected is None and not any(side.formats for side in sides):
         report.note("No input mentions NVFP4, so no quantizer settings were compared.")
     report.findings.sort(key=lambda finding: finding.severity)

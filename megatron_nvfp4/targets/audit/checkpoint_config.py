@@ -87,13 +87,15 @@ class Checkpoint:
     """The one that this package's export recorded."""
 
 
-def read_checkpoint(paths: Sequence[Path], shapes: ModelShapes, report: Report) -> Checkpoint:
+def read_checkpoint(paths: Sequence[Path], shapes: ModelShapes, report: Report) -> Checkpoint | None:
+    """None for a checkpoint of another model, whose every layer would be one more finding."""
     found: dict[str, Declaration] = {}
     recipe = None
     for path in _json_files(paths):
         content = read_json_object(path)
         if "model_type" in content:
-            _report_other_model(path, content, shapes, report)
+            if not _check_model(path, content, shapes, report):
+                return None
             text_config = content.get("text_config")
             inner = text_config.get("quantization_config") if isinstance(text_config, dict) else None
             kind, section = "config.json", content.get("quantization_config") or inner
@@ -153,18 +155,21 @@ def _recorded_recipe(record: Any, path: Path, report: Report) -> Recipe | None:
     return recipe_from_yaml(str(record["recipe"]), f"the recipe in {path}")
 
 
-def _report_other_model(path: Path, config: dict[str, Any], shapes: ModelShapes, report: Report) -> None:
+def _check_model(path: Path, config: dict[str, Any], shapes: ModelShapes, report: Report) -> bool:
     try:
         theirs = describe_model(config)
     except InputError:
         report.note(f"{path} does not describe a whole model, so it was not compared with --model.")
-        return
-    if (theirs.layout.layers, theirs.parameters) != (shapes.layout.layers, shapes.parameters):
+        return True
+    same = (theirs.layout.layers, theirs.parameters) == (shapes.layout.layers, shapes.parameters)
+    if not same:
         report.error(
             "other-model",
             f"{path} is a {theirs.model_type} of {theirs.parameters:,} parameters, and --model a "
-            f"{shapes.model_type} of {shapes.parameters:,}. Audit a checkpoint against its own model.",
+            f"{shapes.model_type} of {shapes.parameters:,}, so the checkpoint was not audited. Give the "
+            "model's own.",
         )
+    return same
 
 
 def _report_two_declarations(*declarations: Declaration, shapes: ModelShapes, report: Report) -> None:

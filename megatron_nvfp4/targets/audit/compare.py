@@ -1,6 +1,7 @@
 """Finds where the parties disagree."""
 
 from itertools import combinations
+from typing import NamedTuple
 
 from megatron_nvfp4.models.shapes import Linear, ModelShapes
 from megatron_nvfp4.targets.audit.report import Report
@@ -21,6 +22,12 @@ _CONSEQUENCES = {
 }
 
 
+class _Change(NamedTuple):
+    party: str
+    setting: Setting
+    value: str
+
+
 def compare_quantizers(sides: list[Side], report: Report) -> None:
     held: dict[str, list[tuple[str, Setting]]] = {}
     for side in sides:
@@ -28,16 +35,16 @@ def compare_quantizers(sides: list[Side], report: Report) -> None:
             for key, setting in quantizer.items():
                 if (side.name, setting) not in held.setdefault(key, []):
                     held[key].append((side.name, setting))
-    fixes = _joined_scopes({key: _fix(entries) for key, entries in held.items() if _disagree(entries)})
+    changes = {key: _changes(entries) for key, entries in held.items() if _disagree(entries)}
     for key, entries in held.items():
         # A party may quantize in several ways, and agrees with another that has the same ones.
-        if key in fixes:
+        if key in changes:
             certain = [entry for entry in entries if entry[1].certain]
             stances = ", ".join(f"{setting.value} in {name} ({setting.origin})" for name, setting in entries)
             report.add(
                 "error" if _disagree(certain) else "warning",
                 key.replace("4/6", "four-over-six").replace(" ", "-"),
-                f"{key.capitalize()}: {stances}. {_CONSEQUENCES[key.split()[-1]]} {fixes[key]}",
+                f"{key.capitalize()}: {stances}. {_CONSEQUENCES[key.split()[-1]]} {_fix(key, changes)}",
             )
 
     def all_say(key: str, value: str) -> bool:
@@ -63,25 +70,27 @@ def _disagree(entries: list[tuple[str, Setting]]) -> bool:
     return any(first != second for first, second in combinations(values.values(), 2))
 
 
-def _fix(entries: list[tuple[str, Setting]]) -> str:
+def _changes(entries: list[tuple[str, Setting]]) -> list[_Change]:
+    """Those that bring every party to one value, the recipe's if there is one. Empty if none can."""
     prescribed = [setting.value for name, setting in entries if name == RECIPE]
     for value in prescribed[:1] or dict.fromkeys(setting.value for _, setting in entries):
-        others = [(name, setting) for name, setting in entries if setting.value != value]
-        if all(value in setting.spellings for _, setting in others):
-            return (
-                f"Set {' and '.join(f'{setting.spellings[value]} for {name}' for name, setting in others)}."
-            )
-    return "Take every side's settings, and the checkpoint, from one recipe with `emit` and `export`."
+        changes = [_Change(name, setting, value) for name, setting in entries if setting.value != value]
+        if all(value in change.setting.spellings for change in changes):
+            return changes
+    return []
 
 
-def _joined_scopes(fixes: dict[str, str]) -> dict[str, str]:
-    """One variable covers weights and activations. Where both must change, each fix would undo the other."""
-    for weight in [key for key in fixes if key.startswith("weight ")]:
-        activation = weight.replace("weight", "activation")
-        for own, other, both in (("=weights", "=activations", "=all"), ("=activations", "=weights", "=none")):
-            if own in fixes[weight] and fixes[weight].replace(own, other) == fixes.get(activation):
-                fixes[weight] = fixes[activation] = fixes[weight].replace(own, both)
-    return fixes
+def _fix(key: str, changes: dict[str, list[_Change]]) -> str:
+    if not changes[key]:
+        return "Take every side's settings, and the checkpoint, from one recipe with `emit` and `export`."
+    operand, _, rest = key.partition(" ")
+    twin = f"{'activation' if operand == 'weight' else 'weight'} {rest}"
+    changing_both = {change.party for change in changes.get(twin, [])}
+    orders = []
+    for party, setting, value in changes[key]:
+        joint = setting.joint_spellings if party in changing_both else {}
+        orders.append(f"{joint.get(value, setting.spellings[value])} for {party}")
+    return f"Set {' and '.join(orders)}."
 
 
 def compare_layers(sides: list[Side], shapes: ModelShapes, report: Report) -> None:

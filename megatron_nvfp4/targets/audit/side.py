@@ -20,6 +20,8 @@ class Setting:
     spellings: Mapping[str, str] = field(default_factory=dict)
     """How to ask this party for each value."""
     certain: bool = True
+    joint_spellings: Mapping[str, str] = field(default_factory=dict)
+    """In their place, where one variable covers weights and activations and the other must change too."""
 
 
 type Settings = dict[str, Setting]

@@ -59,9 +59,11 @@ def nvfp4_settings(variables: Variables, attributes: Mapping[str, Any], report: 
     def scoped(field: str, default: str, operand: str, on: str, off: str) -> Setting:
         scope, origin = choice(field, _SCOPES, default)
         other = "weights" if operand == "activations" else "activations"
-        with_it, without = ("all", other) if scope in ("all", other) else (operand, "none")
-        spellings = {on: f"{FIELD_VARIABLES[field]}={with_it}", off: f"{FIELD_VARIABLES[field]}={without}"}
-        return Setting(on if scope in ("all", operand) else off, origin, spellings)
+        name = FIELD_VARIABLES[field]
+        beside_other = {on: f"{name}=all", off: f"{name}={other}"}
+        alone = {on: f"{name}={operand}", off: f"{name}=none"}
+        own, joint = (beside_other, alone) if scope in ("all", other) else (alone, beside_other)
+        return Setting(on if scope in ("all", operand) else off, origin, own, joint_spellings=joint)
 
     per_token = FIELD_VARIABLES["row_scaled_activation"]
     settings = backward_setting(variables, attributes) | {
