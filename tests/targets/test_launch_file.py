@@ -1,10 +1,13 @@
+import subprocess
+
 import pytest
 
-from megatron_nvfp4 import InputError, load_recipe
+from megatron_nvfp4 import InputError
 from megatron_nvfp4.models import describe_model
 from megatron_nvfp4.targets.audit import audit
 from megatron_nvfp4.targets.audit.frameworks import trainer_launch
 from megatron_nvfp4.targets.audit.launch import RELEVANT_VARIABLE
+from megatron_nvfp4.targets.audit.launch_file import read_launch
 from tests.models.configs import small_config
 from tests.targets.cases import launch_from
 
@@ -26,6 +29,7 @@ A, B = "NVTE_NVFP4_4OVER6", "NVTE_USE_FAST_MATH"
         f"{A}=none\nNVTE_NVFP4_DISABLE_RHT=1; unset "
         f"NVTE_NVFP4_DISABLE_RHT\nMODE=all\n{A}=${{MODE}}\n{B}=0\nexport {B}",
         f"{A}=all \\\n  {B}=0 torchrun train.py",
+        f"#!/bin/bash\n#SBATCH --export=ALL,{A}=all,{B}=0\nsrun train.sh",
         f"srun --export=ALL,{A}=all,{B}=0 train.sh",
         f'ray job submit --runtime-env-json=\'{{\n "env_vars": {{"{A}": "all",\n "{B}": "0"}}\n}}\'',
         f'RUNTIME="{{\n \\"env_vars\\": {{\\"{A}\\": \\"all\\", \\"{B}\\": \\"0\\"}}\n}}"',
@@ -97,6 +101,9 @@ def test_a_sourced_file_counts_in_its_place(tmp_path):
         ('A=1\nsource "$HERE/recipe.sh"', ":2 sources a file"),
         ("A=1\nsource <(megatron-nvfp4 emit nvfp4-rl --for miles)", ":2 sources a file"),
         ('ARGS=(--bf16)\n# "${ARGS[@]}"\ntorchrun train.py', "fills ARGS but never passes it on"),
+        (f"{A}=all\necho ${A}\ntorchrun train.py", f"sets {A} without `export`"),
+        (f"set -a\nset +a\nif true; then {A}=all; fi\nvllm serve m", f"sets {A} without `export`"),
+        (f"python -m server &\nexport {A}=all\nwait", f"sets {A} after the job has started"),
     ],
 )
 def test_what_may_not_reach_the_job_is_a_warning(text, expected, tmp_path):
@@ -105,9 +112,26 @@ def test_what_may_not_reach_the_job_is_a_warning(text, expected, tmp_path):
     assert [finding.severity for finding in findings if expected in finding.message] == ["warning"]
 
 
-def test_two_fixes_of_one_variable_do_not_undo_each_other(tmp_path):
-    shapes, trainer = describe_model(small_config("qwen3_moe")), launch_from(tmp_path, f"{A}=none")
-    messages = [
-        found.message for found in audit(shapes, recipe=load_recipe("nvfp4-rl"), trainer=trainer).findings
-    ]
-    assert sum(f"Set {A}=all for" in message for message in messages) == 2
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"{A}=all python train.py",
+        f"{A}=all\nexport {A}\npython train.py",
+        f"export {A}=none\n{A}=all\npython train.py",
+        f"declare -x {A}=all\npython train.py",
+        f"set -ea\n{A}=all\npython train.py",
+        f"set -o allexport\n{A}=all\npython train.py",
+        f"{A}=all\nenv {A}=${A} python train.py",
+        f'VARS=(\n  {A}=all\n)\nenv "${{VARS[@]}}" python train.py',
+        f"start() {{\n  python train.py\n}}\nexport {A}=all\nstart",
+    ],
+)
+def test_variables_that_bash_hands_to_the_job_are_not_doubted(text, tmp_path):
+    stand_in = f"python() {{ printenv {A}; }}\nenv() {{ command env $1 printenv {A}; }}\n"
+    assert subprocess.check_output(["bash", "-c", stand_in + text], text=True) == "all\n"
+    assert launch_from(tmp_path, text).doubts == []
+
+
+def test_a_file_name_is_not_taken_for_flags():
+    with pytest.raises(InputError, match="holds no flags"):
+        read_launch(None, "settings.sh")

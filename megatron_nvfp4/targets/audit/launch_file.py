@@ -23,9 +23,12 @@ def read_launch(path: Path | None, flags: str | None) -> Launch | None:
         return None
     launch = Launch(source="the flags") if path is None else _read_file(path)
     try:
-        launch.words += shlex.split(flags or "")
+        words = shlex.split(flags or "")
     except ValueError as error:
         raise InputError(f"Cannot split the flags {flags!r}: {error}.") from None
+    if words and not any(word.startswith("-") or "=" in word for word in words):
+        raise InputError(f"{flags!r} holds no flags. A file belongs in --trainer-env or --rollout-env.")
+    launch.words += words
     return launch
 
 

@@ -7,6 +7,7 @@ from itertools import groupby
 from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.recipe.text_file import read_text
 from megatron_nvfp4.targets.audit.launch import RELEVANT_VARIABLE, Launch
+from megatron_nvfp4.targets.audit.shell_exports import Exports
 from megatron_nvfp4.targets.audit.shell_words import expand, heredoc_end, split_words
 
 MAX_BYTES = 1024 * 1024
@@ -24,7 +25,7 @@ _SEPARATORS = (";", "&&", "&", "||")
 _LONGEST_QUOTE = 200  # lines
 _MAX_SOURCED = 32
 _FLAG_ARRAY = re.compile(r"^[ \t]*(\w+)\+?=\(\s*[\"']?--", re.MULTILINE)
-_STARTS_A_JOB = re.compile(r"(.*/)?(python[\d.]*|torchrun|srun|ray|deepspeed)")
+_SBATCH_EXPORT = re.compile(r"#SBATCH\s+--export[=\s]")
 
 
 class ShellReader:
@@ -34,6 +35,7 @@ class ShellReader:
         self.launch = launch
         self.env: dict[str, str] = {}
         self._texts: list[str] = []
+        self._exports = Exports()
 
     def read(self, text: str) -> None:
         understood = self._read_lines(text, self.launch.source) or len(self._texts) > 1
@@ -44,6 +46,7 @@ class ShellReader:
         only_flags = self.launch.words and not self.env and self.launch.words[0].startswith("--")
         self.launch.env = None if only_flags else self.env
         self._doubt_unused_arrays()
+        self.launch.doubts += self._exports.doubts(self.launch.source)
 
     def _read_lines(self, text: str, source: str) -> bool:
         """Says whether they held a variable or a flag."""
@@ -53,6 +56,9 @@ class ShellReader:
         while index < len(lines):
             place = f"{source}:{index + 1}"
             line, words, index = _statement(lines, index)
+            if _SBATCH_EXPORT.match(line):
+                self._take_embedded(line, place)
+                understood = True
             if words is None:
                 if RELEVANT_VARIABLE.search(line):
                     raise InputError(f"{place}: a quote is never closed. Close it.")
@@ -78,7 +84,7 @@ class ShellReader:
             self._read_lines(read_text(path, MAX_BYTES), str(path))
 
     def _doubt_unused_arrays(self) -> None:
-        if any(map(_STARTS_A_JOB.fullmatch, self.launch.words)):
+        if self._exports.starts_a_job:
             text = "\n".join(self._texts)
             used = set(re.findall(r"\$\{(\w+)\[", re.sub(r"(?m)^[ \t]*#.*", "", text)))
             for name in sorted(set(_FLAG_ARRAY.findall(text)) - used):
@@ -95,6 +101,7 @@ class ShellReader:
         return stop + 1
 
     def _take(self, words: list[str], place: str) -> None:
+        self._exports.follow(words)
         if words[:1] in (["echo"], ["printf"]):
             return
         if words[0] in ("source", ".") and len(words) > 1:
