@@ -20,6 +20,7 @@ from megatron_nvfp4.targets.engine import KEY_VARIABLE
 from megatron_nvfp4.targets.transformer_engine import process_environment
 
 _SECRET_NAME = re.compile(r"(^|_)((API|ACCESS|ENGINE)_KEY|(?<!PER_)TOKEN|SECRET|PASSWORD)$", re.IGNORECASE)
+_SHELL_REFERENCE = re.compile(r"^~(?=/)|\$\{?[A-Za-z_]\w*\}?")
 _SECRET_FLAGS = ("--api-key", "--admin-api-key")
 _OWN_ENGINE_FLAGS = (
     *("--model-path", "--model", "--port", "--quantization", "--dtype", "--nnodes", "--config"),
@@ -135,8 +136,30 @@ def check_variables(role: str, written: dict[str, str], implied: dict[str, str])
             )
 
 
+def unexpanded_values(config: RunConfig, cluster: Cluster) -> list[str]:
+    """Warnings, since a `$` may be meant."""
+    values = {
+        "jobs_folder": cluster.jobs_folder.removeprefix("~"),
+        "trainer.python": cluster.trainer.python,
+        "engine.python": cluster.engine.python,
+        "engine.sglang_python": cluster.engine.sglang_python,
+    }
+    for role, env in (
+        ("trainer", cluster.trainer.env | config.job.trainer_env),
+        ("engine", cluster.engine.env | config.job.engine_env),
+    ):
+        values |= {f"The {role}'s variable {name}": value for name, value in env.items()}
+    return [
+        f"{name} holds '{found[0]}', which no shell will expand. Write it out."
+        for name, value in values.items()
+        if (found := _SHELL_REFERENCE.search(value or ""))
+    ]
+
+
 def check_engine_flags(words: list[str]) -> None:
     flags = Launch(source="job.engine_args", words=words)
+    if joined := next(filter(None, (re.match(r"(--[\w-]+)\s", word) for word in words)), None):
+        raise InputError(f"job.engine_args holds {joined[1]} and its value as one item. Make them two.")
     if flags.has(*_SECRET_FLAGS):
         raise InputError(
             "job.engine_args holds a key, which would be written into a script. Remove it: the job makes "

@@ -5,16 +5,24 @@ import re
 from collections.abc import Sequence
 from functools import reduce
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PlainValidator,
+    PositiveInt,
+    model_validator,
+)
 
 from megatron_nvfp4._bundled_files import shipped_configs
 from megatron_nvfp4.errors import suggest
 from megatron_nvfp4.recipe.inheritance import locate_file, read_chain
 from megatron_nvfp4.recipe.settings_file import AnyCase, FirstVersion, Section
 from megatron_nvfp4.recipe.yaml_file import Document, parse_override, validate
-from megatron_nvfp4.rl.job_settings import Text, VariableName, Variables
+from megatron_nvfp4.rl.job_settings import Text, VariableName, Variables, as_text
 
 OVERRIDE_PREFIX = "cluster."
 
@@ -62,6 +70,18 @@ def _sbatch_option(name: str) -> str:
     return name
 
 
+def _sbatch_value(value: Any) -> Literal[True] | str:
+    if isinstance(value, list | dict):
+        raise ValueError("write the value as sbatch takes it, such as END,FAIL")
+    return True if value is True else _one_line(as_text(value))
+
+
+def _without_false(options: Any) -> Any:
+    if not isinstance(options, dict):
+        return options
+    return {name: value for name, value in options.items() if value is not False and value is not None}
+
+
 def _mount(mount: str) -> str:
     if "," in mount or not mount.startswith("/"):
         raise ValueError("write one mount an item, like /data or /data:/mnt/data")
@@ -69,6 +89,8 @@ def _mount(mount: str) -> str:
 
 
 _Line = Annotated[Text, AfterValidator(_one_line)]
+_SbatchOption = Annotated[str, AfterValidator(_sbatch_option)]
+_SbatchValue = Annotated[Literal[True] | str, PlainValidator(_sbatch_value)]
 _Port = Annotated[int, Field(ge=1, le=65000)]
 
 
@@ -112,7 +134,7 @@ class Cluster(Section):
     stop_seconds: Annotated[PositiveInt, Field(le=65535)] = 900
     """How long before the time limit the trainer is told to finish its step and save."""
     max_requeues: NonNegativeInt = 20
-    sbatch: dict[Annotated[str, AfterValidator(_sbatch_option)], Literal[True] | _Line] = Field(default={})
+    sbatch: Annotated[dict[_SbatchOption, _SbatchValue], BeforeValidator(_without_false)] = Field(default={})
     ssh: Ssh | None = None
     pass_env: list[VariableName] = Field(default=[])
     """Variables that containers take from the submitting shell, such as HF_TOKEN."""

@@ -107,7 +107,7 @@ def plan_job(
         inputs=inputs.required,
         mounted=[folder.path, *mounted],
         resume=resume,
-        warnings=list(dict.fromkeys([*engine.warnings, *cautions])),
+        warnings=list(dict.fromkeys([*engine.warnings, *cautions, *checks.unexpanded_values(written, site)])),
     )
 
 

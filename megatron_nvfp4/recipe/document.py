@@ -51,12 +51,19 @@ class Document:
         }
         for key in offsets:
             data[key] = self.data[key] + later.data[key]
-        places = dict(self.places)
+        places = self.places | {path: later.place(path) for path in _key_paths(later.data)}
         for path, place in later.places.items():
             if len(path) > 1 and isinstance(path[0], str) and isinstance(path[1], int):
                 path = (path[0], path[1] + offsets.get(path[0], 0), *path[2:])
             places[path] = place
         return Document(data, places)
+
+
+def _key_paths(data: dict[str, Any], above: KeyPath = ()) -> Iterator[KeyPath]:
+    for key, value in data.items():
+        yield (*above, key)
+        if isinstance(value, dict):
+            yield from _key_paths(value, (*above, key))
 
 
 def _merge(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The one YAML reader: bounded, strict about repeated keys, and aware of line numbers.
 
-Scalars follow YAML 1.2, where PyYAML follows 1.1: `010` is ten, `1e-5` is a number, and `on`, `no` and
-`1:30` are text, which validation converts when the field calls for it.
+Scalars follow YAML 1.2, where PyYAML follows 1.1: `1e-5` is a number, and `on`, `no` and `1:30` are text.
+So is `007`, which may be an account. Validation converts text where the field calls for it.
 """
 
 import re
@@ -170,5 +170,5 @@ def _plain_scalar(text: str) -> Any:
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     if _INTEGER.fullmatch(text):
-        return int(text)
+        return text if text[0] == "0" and len(text) > 1 else int(text)
     return float(text) if _FLOAT.fullmatch(text) else text

@@ -189,11 +189,24 @@ def load_run_config(
         config = "tiny"
     chain = [] if config is None else read_chain(_locate(config, Path()), _locate)
     files = [anchor_paths(file, ["recipe"], _PATH_KEYS) for file in chain]
-    document = reduce(Document.merged, [*files, *changes], Document({}, {}))
+    document = Document({}, {})
+    for layer in (*([file] for file in files), changes):
+        if any(part.data.get("model") not in (None, document.data.get("model")) for part in layer):
+            document = _without_config_json(document)
+        document = reduce(Document.merged, layer, document)
     for key in ("recipe", "model"):
         if key not in document.data:
             raise InputError(f"No {key} is named. Pass --{key}, or add '{key}:' to the run config.")
     return validate(document.without("extends"), RunConfig)
+
+
+def _without_config_json(document: Document) -> Document:
+    """It describes the model that is being replaced, and `launch` would check that one."""
+    job = document.data.get("job")
+    if "model" not in document.data or not isinstance(job, dict):
+        return document
+    kept = {key: value for key, value in job.items() if key != "config_json"}
+    return Document(document.data | {"job": kept}, document.places)
 
 
 def _locate(config: str | os.PathLike[str], folder: Path) -> Path:

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, Pos
 from megatron_nvfp4.recipe.settings_file import Section
 
 
-def _text(value: Any) -> Any:
+def as_text(value: Any) -> Any:
     if isinstance(value, bool | float):
         raise ValueError("put this value in quotes, so that it arrives as you wrote it")
     if isinstance(value, str) and "\0" in value:
@@ -29,7 +29,7 @@ def _words(words: Any) -> Any:
     return shlex.split(words) if isinstance(words, str) else words
 
 
-Text = Annotated[str, BeforeValidator(_text)]
+Text = Annotated[str, BeforeValidator(as_text)]
 VariableName = Annotated[str, AfterValidator(_variable_name)]
 Variables = dict[VariableName, Text]
 Words = Annotated[list[Text], BeforeValidator(_words)]

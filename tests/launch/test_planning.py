@@ -74,6 +74,26 @@ def test_a_recipe_file_travels_resolved(plan, tmp_path):
     assert recipe_from_yaml(job.files[path], "copy") == load_recipe("mine.yaml")
 
 
+def test_a_config_json_is_not_inherited_with_another_model():
+    def config_json(*overrides):
+        return load_run_config("qwen3-30b-a3b", overrides).job.config_json
+
+    assert config_json("model=Qwen/Qwen3-30B-A3B") == config_json() != config_json("model=other/model")
+    assert config_json("job.config_json=other.json", "model=other/model") == "other.json"
+
+
+def test_cluster_values_arrive_as_written(plan):
+    job = plan("cluster.account=0123", "job.engine_env.RELEASE=007", "cluster.sbatch.exclusive=false")
+    assert (job.cluster.account, job.roles[1].env["RELEASE"]) == ("0123", "007")
+    assert job.cluster.sbatch == {"mem": "0"}
+
+
+def test_what_no_shell_will_expand_gets_a_warning(plan):
+    trainer = {"python": "~/venv/bin/python", "env": {"PATH": "/opt/bin:$PATH", "PRICE": "$5"}}
+    job = plan(cluster={"trainer": trainer, "jobs_folder": "${SCRATCH}/jobs"})
+    assert [warning.split("'")[-2] for warning in job.warnings] == ["${SCRATCH}", "~", "$PATH"]
+
+
 def test_a_run_that_saves_nothing_is_not_requeued(plan):
     assert plan().cluster.max_requeues and not plan("checkpoints.save=false").cluster.max_requeues
 
@@ -112,6 +132,8 @@ def test_a_run_that_saves_nothing_is_not_requeued(plan):
         ("job.engine_env.FLASHINFER_NVFP4_4OVER6=0", "the recipe needs 1"),
         ("job.trainer_env.NVTE_USE_FAST_MATH=1", "fail the audit"),
         ("job.engine_args=[--moe-runner-backend,marlin]", "fail the audit"),
+        ('job.engine_args=["--watchdog-timeout\\x209"]', "as one item"),
+        ("cluster.sbatch.mail-type=[END,FAIL]", "such as END,FAIL"),
         ("job.engine_args=[--tp=2]", "holds --tp,"),
         ("job.engine_args=[--admin-api-key,hunter2]", "holds a key"),
         ("cluster.trainer.env.HF_TOKEN=hunter2", "looks like a secret"),
@@ -127,11 +149,11 @@ def test_refusals(plan, overrides, message):
 
 @pytest.mark.parametrize(
     ("override", "message"),
-    [("cluster.jobs_folder=runs", "absolute path"), ("job.config_json=null", "name that in job.config_json")],
+    [("cluster.jobs_folder=runs", "absolute path"), ("model=/shared/model", "name that in job.config_json")],
 )
 def test_refusals_over_ssh(plan, override, message):
     with pytest.raises(InputError, match=message):
-        plan(override, run={"model": "/shared/model"}, cluster=SSH)
+        plan(override, cluster=SSH)
 
 
 def test_engines_need_weights(plan):

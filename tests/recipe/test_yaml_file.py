@@ -17,7 +17,15 @@ class Run(BaseModel):
 
 @pytest.mark.parametrize(
     ("written", "value"),
-    [("1e-5", 1e-5), ("010", 10), ("1:30", "1:30"), ("no", "no"), ("TRUE", True), ("'7'", "7"), ("~", None)],
+    [
+        ("1e-5", 1e-5),
+        ("010", "010"),
+        ("1:30", "1:30"),
+        ("no", "no"),
+        ("TRUE", True),
+        ("'7'", "7"),
+        ("~", None),
+    ],
 )
 def test_scalars_mean_what_they_look_like(written, value):
     found = parse_yaml(f"key: {written}", "text").data["key"]
