@@ -25,6 +25,8 @@ from megatron_nvfp4.cli import (
 from megatron_nvfp4.cli.output import printable
 from megatron_nvfp4.errors import InputError, RunError
 
+__all__ = ["main"]
+
 app = typer.Typer(
     help="Stable 4-bit reinforcement learning on Megatron-Core MoE models, chosen by one recipe name.",
     no_args_is_help=True,

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from megatron_nvfp4._atomic_files import write_atomically
-from megatron_nvfp4.cli.options import JsonOption, ModelOption, RecipeArgument
+from megatron_nvfp4.cli.options import JsonOption, ModelOption, OverwriteOption, RecipeArgument
 from megatron_nvfp4.cli.output import print_json, printable
 from megatron_nvfp4.errors import InputError
 
@@ -31,6 +31,7 @@ def emit(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write the files there, and name them by full path.")
     ] = None,
+    overwrite: OverwriteOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Print the variables, flags and files that make a framework or engine follow a recipe.
@@ -54,7 +55,7 @@ def emit(
     )
     settings = emit_settings(target, request)
     if out:
-        _write_files(out, settings.files)
+        _write_files(out, settings.files, overwrite)
     for warning in settings.warnings:
         print(f"warning: {printable(warning)}", file=sys.stderr)
     if as_json:
@@ -63,12 +64,15 @@ def emit(
         print(settings.to_shell(write_files=out is None), end="")
 
 
-def _write_files(folder: Path, files: dict[str, str]) -> None:
+def _write_files(folder: Path, files: dict[str, str], overwrite: bool) -> None:
     if (folder / "config.json").exists():
         raise InputError(
             f"{folder} holds a model, and these files would change how it loads. Use another --out."
         )
     try:
+        for name, text in files.items():
+            if (path := folder / name).exists() and not overwrite and path.read_bytes() != text.encode():
+                raise InputError(f"{path} exists, with other content. Use another --out, or --overwrite.")
         folder.mkdir(parents=True, exist_ok=True)
         for name, text in files.items():
             write_atomically(folder / name, text)

@@ -4,14 +4,16 @@ from typing import Annotated
 
 import typer
 
-from megatron_nvfp4.cli.options import RECIPE_HELP
+from megatron_nvfp4.cli.options import RECIPE_HELP, with_demo_model
 
 
 def export(
     model: Annotated[
         str,
         typer.Argument(
-            metavar="MODEL", help="A Hugging Face id or folder; or a run's folder, or one of its checkpoints."
+            metavar="MODEL",
+            help="A Hugging Face id or folder; or a run's folder, or one of its checkpoints.",
+            callback=with_demo_model,
         ),
     ],
     out: Annotated[Path, typer.Argument(metavar="OUT", help="A new folder.")],

@@ -10,7 +10,7 @@ from megatron_nvfp4._bundled_files import bundled_folder
 RECIPE_HELP = "A shipped recipe's name, or the path of a recipe file."
 
 
-def _with_demo_model(model: str | None) -> str | None:
+def with_demo_model(model: str | None) -> str | None:
     if model == "tiny" and not Path(model).exists():
         return str(bundled_folder("configs") / "models" / "tiny.json")
     return model
@@ -20,7 +20,7 @@ _MODEL = typer.Option(
     "--model",
     metavar="MODEL",
     help="A Hugging Face id, a folder, a config.json, or `tiny` for the demo's.",
-    callback=_with_demo_model,
+    callback=with_demo_model,
 )
 
 RecipeArgument = Annotated[str, typer.Argument(metavar="RECIPE", help=RECIPE_HELP)]

@@ -40,7 +40,7 @@ def train(
 
     if resume and out is None:
         raise InputError("--resume needs the run's folder. Name it with --out.")
-    if resume and out is not None and config is None and RunFolder(out).settings.exists():
+    if resume and out is not None and config is None and RunFolder(out).holds_run():
         config = str(RunFolder(out).settings)
     if resume and not (config or recipe or model):
         raise InputError(

@@ -1,12 +1,14 @@
 """From a name or a path to a Recipe."""
 
 import os
+import warnings
 from pathlib import Path
 
 from megatron_nvfp4._bundled_files import bundled_folder
 from megatron_nvfp4.errors import InputError, suggest
 from megatron_nvfp4.recipe.definition import Recipe, Rule
 from megatron_nvfp4.recipe.inheritance import locate_file, read_chain
+from megatron_nvfp4.recipe.plan import RecipeWarning
 from megatron_nvfp4.recipe.precision import BF16
 from megatron_nvfp4.recipe.schema import RECIPE_VERSION, RecipeFile
 from megatron_nvfp4.recipe.yaml_file import Document, parse_yaml, validate
@@ -19,7 +21,17 @@ def load_recipe(recipe: str | os.PathLike[str] | Recipe) -> Recipe:
     if not isinstance(recipe, str | os.PathLike):
         raise InputError(f"A recipe is a name, a path or a Recipe, not a {type(recipe).__name__}.")
     path = _locate(recipe, Path())
-    return _build(read_chain(path, _locate), path.stem)
+    built = _build(read_chain(path, _locate), path.stem)
+    used = {rule.precision.name for rule in built.rules}
+    for name in (precision.name for precision in built.precisions if precision.name not in used):
+        message = f"{path}: no rule uses the precision '{name}'. Add one, or give it the name of one in use."
+        warnings.warn(message, RecipeWarning, stacklevel=2)
+    return built
+
+
+def recipe_files(recipe: str) -> list[Path]:
+    """The file, and those that it extends."""
+    return [Path(link.place(())) for link in read_chain(_locate(recipe, Path()), _locate)]
 
 
 def recipe_from_yaml(text: str, source: str) -> Recipe:

@@ -77,6 +77,11 @@ def latest_checkpoint(root: Path) -> Path | None:
     return folder
 
 
+def named_checkpoint(path: Path) -> Path | None:
+    """The one that a user means by a run's folder, by its checkpoints folder, or by a checkpoint."""
+    return latest_checkpoint(path) or latest_checkpoint(path / "checkpoints")
+
+
 def _quantized_modules(plan: PrecisionPlan) -> dict[str, Any]:
     return {
         f"{'mtp' if site.mtp else 'layers'}.{site.layer}.{site.module}": {

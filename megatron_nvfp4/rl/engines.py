@@ -32,7 +32,7 @@ def connect_sampler(
             SGLangEngine(
                 url,
                 transport=settings.transport,
-                folder=settings.folder or run.folder.path / "engine_weights",
+                folder=settings.folder or run.folder.engine_weights,
                 check=settings.check,
                 probe_tolerance=settings.probe_tolerance,
                 timeout=settings.timeout_seconds,

@@ -50,13 +50,21 @@ def train(run: Run, quiet: bool = False) -> None:
     limit_threads(run)
     with megatron_ranks(run.config.parallel, run.config.seed), ExitStack() as stack:
         run = replace(run, folder=gather_from_all(run.folder)[0])  # a default name holds the time
+        on_first_rank(lambda: _claim_folder(run, stack))  # before any engine hears from us
         loop = Loop(run, quiet)
         stack.enter_context(closing(loop))
-        opened = run.folder.opened(run.config, run.plan.recipe, run.resume, loop.progress.steps)
-        on_first_rank(lambda: stack.enter_context(opened))
+        on_first_rank(lambda: run.folder.begin(run.config, run.plan.recipe, loop.progress.steps))
         logs: list[Log] = [run.folder.log]
         on_first_rank(lambda: logs.append(stack.enter_context(tracking(run, loop.progress.steps))))
         loop.finish(logs)
+
+
+def _claim_folder(run: Run, stack: ExitStack) -> None:
+    stack.enter_context(run.folder.locked())
+    run.folder.check(run.resume)
+    if run.folder.latest_checkpoint() != run.own_checkpoint:
+        raise InputError(f"Another run saved to {run.folder.path} while this one started. Start it again.")
+    run.folder.clear_engine_weights()
 
 
 class Loop:

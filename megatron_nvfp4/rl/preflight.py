@@ -19,7 +19,7 @@ from megatron_nvfp4.models.planning import footprint
 from megatron_nvfp4.models.shapes import ModelShapes
 from megatron_nvfp4.recipe import PrecisionPlan, load_recipe
 from megatron_nvfp4.recipe.layer_selection import LayerSelection
-from megatron_nvfp4.recipe.record import latest_checkpoint, refuse_other_recipe
+from megatron_nvfp4.recipe.record import named_checkpoint, refuse_other_recipe
 from megatron_nvfp4.rl.config import RunConfig, load_run_config
 from megatron_nvfp4.rl.hub_prompts import prompts_file
 from megatron_nvfp4.rl.layout_check import check_layout
@@ -64,7 +64,9 @@ class Run:
 
     @property
     def warms_up(self) -> bool:
-        return isinstance(self.task, SortingTask) and self.config.sorting.warmup_steps > 0
+        """A loaded policy is past its warm-up, which would teach it the mistakes again."""
+        config = self.config
+        return isinstance(self.task, SortingTask) and config.sorting.warmup_steps > 0 and config.load is None
 
 
 def prepare_run(
@@ -161,7 +163,7 @@ def _starting_checkpoint(config: RunConfig) -> Path | None:
     if config.load is None:
         return None
     root = Path(config.load).expanduser()
-    found = latest_checkpoint(root) or RunFolder(root).latest_checkpoint()
+    found = named_checkpoint(root)
     if found is None:
         raise InputError(
             f"load: {root} holds no Megatron distributed checkpoint. Give its folder, or a run's."
@@ -183,7 +185,7 @@ def _check_memory(config: RunConfig, shapes: ModelShapes, plan: PrecisionPlan) -
     copies = 1 + bool(config.objective.kl_coefficient) + config.asynchronous.keeps_sampled_policy
     needed = (
         copies * size.bf16_bytes
-        + size.packed_bytes
+        + size.packed_bytes * (config.engine.kind == "builtin")
         + trainable * (16 if config.optimizer.name == "adam" else 8)
     )
     present = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

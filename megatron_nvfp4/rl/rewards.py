@@ -1,7 +1,9 @@
 """Reward functions, by name. Each takes the response's text and the prompt's label."""
 
 import math
+import re
 from collections.abc import Callable
+from decimal import Decimal
 from importlib.metadata import entry_points
 
 from megatron_nvfp4.errors import InputError, RunError, suggest
@@ -9,6 +11,7 @@ from megatron_nvfp4.errors import InputError, RunError, suggest
 Reward = Callable[[str, str], float]
 
 _ENTRY_POINT_GROUP = "megatron_nvfp4.rewards"
+_EXPONENT_FORM = re.compile(r"-?[0-9]+(\.[0-9]+)?[eE][-+]?[0-9]{1,2}")
 _REWARDS: dict[str, Reward] = {}
 
 
@@ -49,4 +52,7 @@ def exact_match(response: str, label: str) -> float:
 def same_mathematical_answer(response: str, label: str) -> float:
     from math_verify import parse, verify
 
-    return float(verify(parse(label if "$" in label else f"${label}$"), parse(response)))
+    if _EXPONENT_FORM.fullmatch(label):  # as JSON spells small numbers; LaTeX would read Euler's e
+        label = f"{Decimal(label):f}"
+    is_delimited = "$" in label.replace(r"\$", "")
+    return float(verify(parse(label if is_delimited else f"${label}$"), parse(response)))

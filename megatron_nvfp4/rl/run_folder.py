@@ -1,12 +1,11 @@
 """A run's folder: its settings, metrics and checkpoints. Rank 0 alone writes here, but for shards."""
 
-import fcntl
 import json
 import math
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from itertools import count
 from pathlib import Path
@@ -15,6 +14,7 @@ from typing import Any
 import yaml
 
 from megatron_nvfp4._atomic_files import write_atomically
+from megatron_nvfp4._folder_locks import try_lock
 from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.recipe import Recipe
 from megatron_nvfp4.recipe.record import LATEST_NAME, iteration_folder, latest_checkpoint
@@ -34,6 +34,7 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.starting_policy = path / "starting_policy"
         self.tensorboard = path / "tensorboard"
+        self.engine_weights = path / "engine_weights"
         self.wandb_id = path / "wandb_id.txt"
 
     @classmethod
@@ -42,11 +43,15 @@ class RunFolder:
         paths = (Path(f"{stem}-{number}" if number else stem) for number in count())
         return cls(next(path for path in paths if not path.exists()))
 
+    def holds_run(self) -> bool:
+        """A run.yaml alone may be the user's own."""
+        return self.settings.exists() and (self.metrics.exists() or (self.checkpoints / LATEST_NAME).exists())
+
     def check(self, resume: bool) -> None:
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file. Give --out a folder that does not exist yet.")
-        if self.path.is_dir() and any(not entry.name.endswith(".partial") for entry in self.path.iterdir()):
-            if not self.settings.exists():
+        if self.path.is_dir() and not all(map(self._is_leftover, self.path.iterdir())):
+            if not self.holds_run():
                 raise InputError(f"{self.path} already exists and is not empty. Give --out a new folder.")
             if not resume:
                 raise InputError(
@@ -63,23 +68,25 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
+        is_new = not self.path.exists()
         self.path.mkdir(parents=True, exist_ok=True)
         handle = os.open(self.path, os.O_RDONLY)
+        if not try_lock(handle):
+            os.close(handle)
+            raise InputError(f"Another run is writing to {self.path}. Stop it, or give --out a new folder.")
         try:
-            self._lock(handle)
             yield
         finally:
+            if is_new:
+                with suppress(OSError):
+                    self.path.rmdir()  # only if nothing was written
             os.close(handle)
 
-    @contextmanager
-    def opened(self, config: RunConfig, recipe: Recipe, resume: bool, steps_done: int) -> Iterator[None]:
-        with self.locked():
-            self.check(resume)
-            settings = config.model_dump() | {"recipe": "recipe.yaml"}
-            write_atomically(self.settings, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
-            write_atomically(self.path / "recipe.yaml", recipe.to_yaml())
-            self._set_aside_metrics_after(steps_done)
-            yield
+    def begin(self, config: RunConfig, recipe: Recipe, steps_done: int) -> None:
+        self._set_aside_metrics_after(steps_done)  # first, so that run.yaml never stands alone
+        settings = config.model_dump() | {"recipe": "recipe.yaml"}
+        write_atomically(self.settings, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
+        write_atomically(self.path / "recipe.yaml", recipe.to_yaml())
 
     def log(self, metrics: dict[str, Any]) -> None:
         finite = {
@@ -99,6 +106,11 @@ class RunFolder:
         shutil.rmtree(self.staging(), ignore_errors=True)
         self.staging().mkdir()
 
+    def clear_engine_weights(self) -> None:
+        """Each earlier start left a whole checkpoint for each server, and the first sync replaces them."""
+        for folder in self.engine_weights.glob("weights-*"):
+            shutil.rmtree(folder, ignore_errors=True)
+
     def commit(self, target: Path, model_config: dict[str, Any]) -> None:
         """Whatever lies at `target` was never named as the latest: a kill came before that."""
         write_atomically(self.staging() / "config.json", json.dumps(model_config, indent=2))
@@ -117,15 +129,9 @@ class RunFolder:
             old.rename(self.staging())  # so that a half-deleted one never looks like a checkpoint
             shutil.rmtree(self.staging())
 
-    def _lock(self, handle: int) -> None:
-        try:
-            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(
-                f"Another run is writing to {self.path}. Stop it, or give --out a new folder."
-            ) from None
-        except OSError:
-            pass  # some cluster file systems have no locks
+    def _is_leftover(self, entry: Path) -> bool:
+        """Of a run that was killed before it began."""
+        return entry.name.endswith(".partial") or (entry == self.metrics and not entry.stat().st_size)
 
     def _set_aside_metrics_after(self, steps_done: int) -> None:
         """Steps past the checkpoint are taken again."""

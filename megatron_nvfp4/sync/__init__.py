@@ -4,12 +4,12 @@ from typing import TYPE_CHECKING
 
 from megatron_nvfp4._lazy_names import lazy_names
 
-__all__ = ["SGLangEngine", "SyncResult", "VLLMEngine", "WeightSync", "export_checkpoint"]
+__all__ = ["ExportWarning", "SGLangEngine", "SyncResult", "VLLMEngine", "WeightSync", "export_checkpoint"]
 
 if TYPE_CHECKING:
     from megatron_nvfp4.sync.engines.sglang.engine import SGLangEngine
     from megatron_nvfp4.sync.engines.vllm import VLLMEngine
-    from megatron_nvfp4.sync.export import export_checkpoint
+    from megatron_nvfp4.sync.export import ExportWarning, export_checkpoint
     from megatron_nvfp4.sync.weight_sync import SyncResult, WeightSync
 
 # Imported on first use: the sync loads Megatron, which `export` and `probe` do without.
@@ -18,6 +18,7 @@ __getattr__ = lazy_names(
     {
         "SGLangEngine": "engines.sglang.engine",
         "VLLMEngine": "engines.vllm",
+        "ExportWarning": "export",
         "export_checkpoint": "export",
         "SyncResult": "weight_sync",
         "WeightSync": "weight_sync",

@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from megatron_nvfp4._folder_locks import try_lock
 from megatron_nvfp4.errors import InputError, RunError
 from megatron_nvfp4.models.shapes import ModelShapes
 from megatron_nvfp4.recipe import PrecisionPlan
@@ -60,7 +61,9 @@ class CheckpointWriter:
             self._handle = os.open(self._staging, os.O_RDONLY | os.O_NOFOLLOW)
         except OSError as error:
             raise InputError(f"Cannot write to {out}: {error.strerror}. Name another folder.") from None
-        self._lock()
+        if not try_lock(self._handle):
+            os.close(self._handle)
+            raise InputError(f"Another process is writing {self._out}. Wait, or name another folder.")
         with self._writing():
             for leftover in self._staging.iterdir():
                 leftover.unlink()
@@ -96,17 +99,6 @@ class CheckpointWriter:
 
     def _unfinished_shard(self, number: int) -> Path:
         return self._staging / f"{number}.partial"
-
-    def _lock(self) -> None:
-        try:
-            fcntl.flock(self._handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            os.close(self._handle)
-            raise InputError(
-                f"Another process is writing {self._out}. Wait, or name another folder."
-            ) from None
-        except OSError:
-            pass  # some cluster file systems have no locks
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

@@ -69,7 +69,11 @@ def export_checkpoint(
     files = describing_files(plan, shapes)
     open_source = MegatronSource if located.training_checkpoint else HuggingFaceSource
     source: Source = open_source(located.weights_folder(), shapes)
-    files = located.companion_files() | files
+    companions = located.companion_files()
+    if companions is None:
+        message = "The model that the run began with was not found, so its tokenizer is left out. Copy it in."
+        warnings.warn(message, ExportWarning, stacklevel=2)
+    files = (companions or {}) | files
     for caution in dict.fromkeys(_cautions(plan, shapes)):
         warnings.warn(caution, ExportWarning, stacklevel=2)
 

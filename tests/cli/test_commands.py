@@ -53,6 +53,15 @@ def test_plan_for_people_folds_layers_and_names_the_rule(command):
     assert code == 1 and "does not fit" in out
 
 
+def test_emit_replaces_another_file_only_when_told(command, tmp_path):
+    line, file = "emit nvfp4-rl --model . --for megatron --out own", tmp_path / "own" / "te_precision.yaml"
+    assert command(line)[0] == command(line)[0] == 0
+    emitted = file.read_text()
+    file.write_text("mine")
+    assert (command(line)[0], file.read_text()) == (2, "mine")
+    assert (command(f"{line} --overwrite")[0], file.read_text()) == (0, emitted)
+
+
 def test_emit_then_audit(command, tmp_path):
     for target in ("megatron", "sglang"):
         code, out, _ = command(f"emit nvfp4-rl --model . --for {target} --out files")
@@ -79,6 +88,7 @@ def test_emit_then_audit(command, tmp_path):
         ("emit nvfp4-rl --model . --for sglang --out .", "holds a model"),
         ("audit --model . --trainer-env missing.env", "Cannot read missing.env"),
         ("audit --model . --te-config config.json", "'configs' is missing"),
+        ("export tiny out --recipe bf16", "has no weights"),
         ("doctor --recipe nvfp5", "unknown recipe"),
     ],
 )

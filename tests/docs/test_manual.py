@@ -71,7 +71,7 @@ def test_every_setting_is_described(model):
 
 def test_the_public_names_are_those_that_the_manual_promises():
     rows = re.findall(r"(?m)^\| `(megatron_nvfp4[.\w]*)` \| (.*) \|$", PAGES["code-layout"].read_text())
-    assert len(rows) == 9
+    assert len(rows) == 10
     for name, promised in rows:
         module = import_module(name)
         assert sorted(module.__all__) == re.findall(r"`(\w+)`", promised)

@@ -74,7 +74,7 @@ def test_mappings_merge_null_removes_and_rules_append(tmp_path):
     assert recipe.precisions[0].weight_four_over_six == FourOverSix("mae", 448, False)
     assert [str(rule.layers) for rule in recipe.rules] == ["None", "last 15%", "0", "1"]
     assert (recipe.name, recipe.description) == ("mine", "")
-    assert recipe_from(tmp_path, "extends: nvfp4-rl\nrules: null").rules == ()
+    assert recipe_from(tmp_path, "extends: nvfp4-rl\nrules: null\nprecisions: null").rules == ()
 
 
 TIDY = """\

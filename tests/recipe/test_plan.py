@@ -2,7 +2,7 @@ import pytest
 
 from megatron_nvfp4 import InputError, load_recipe, register_rule
 from megatron_nvfp4.recipe import BF16, ModelLayout, RecipeWarning, python_rules, resolve
-from tests.recipe.files import with_rules
+from tests.recipe.files import recipe_from, with_rules
 
 pytestmark = pytest.mark.filterwarnings("error::megatron_nvfp4.recipe.RecipeWarning")
 
@@ -79,6 +79,11 @@ def test_undoing_an_inherited_bf16_rule_warns_unless_layers_are_named(tmp_path):
     with pytest.warns(RecipeWarning, match="undoes the inherited rule.*layers 10-11"):
         resolve(with_rules(tmp_path, "{modules: shared_experts, precision: nvfp4}"), layout())
     resolve(with_rules(tmp_path, "{layers: all, modules: shared_experts, precision: nvfp4}"), layout())
+
+
+def test_a_precision_that_no_rule_uses_warns(tmp_path):
+    with pytest.warns(RecipeWarning, match="no rule uses the precision 'fp4'"):
+        recipe_from(tmp_path, "extends: nvfp4-rl\nprecisions: {fp4: {format: nvfp4, activations: bf16}}")
 
 
 def test_a_recipe_that_ends_up_quantizing_nothing_warns():

@@ -3,6 +3,7 @@
 import json
 import os
 import resource
+import shutil
 import signal
 from pathlib import Path
 from unittest.mock import patch
@@ -184,12 +185,36 @@ def test_a_newer_format_is_refused(tmp_path):
         read_record(tmp_path)
 
 
-def test_two_runs_cannot_share_a_folder(tmp_path):
-    run = prepare(tmp_path, resume=True)
-    with (
-        run.folder.opened(run.config, run.plan.recipe, True, 0),
-        pytest.raises(InputError, match="Another run"),
-    ):
+def test_a_users_own_run_yaml_is_no_run_to_resume(tmp_path):
+    (tmp_path / "run.yaml").write_text("extends: tiny  # mine")
+    with pytest.raises(InputError, match="is not empty"):
+        train(tmp_path, resume=True)
+    assert (tmp_path / "run.yaml").read_text() == "extends: tiny  # mine"
+
+
+def test_a_run_that_was_overtaken_while_it_started_keeps_off(tmp_path):
+    late = prepare(tmp_path, resume=True)
+    metrics = train(tmp_path, "steps=1")
+    with pytest.raises(InputError, match="Another run saved"):
+        loop.train(late)
+    assert metrics_in(tmp_path) == metrics
+
+
+def test_a_resumed_run_drops_the_engines_old_weights(unbroken, tmp_path):
+    out = shutil.copytree(unbroken, tmp_path / "run")
+    (out / "engine_weights" / "weights-0123").mkdir(parents=True)
+    train(out, *SETTINGS, resume=True)
+    assert not list((out / "engine_weights").iterdir())
+
+
+def test_a_loaded_policy_is_not_warmed_up_again(unbroken, tmp_path):
+    warm = "sorting.warmup_steps=5"
+    assert prepare(tmp_path, warm).warms_up and not prepare(tmp_path, warm, f"load={unbroken}").warms_up
+
+
+def test_a_second_run_in_a_folder_never_reaches_the_engines(tmp_path, monkeypatch):
+    monkeypatch.setattr(loop, "connect_sampler", lambda *_: pytest.fail("it would overwrite their weights"))
+    with prepare(tmp_path, resume=True).folder.locked(), pytest.raises(InputError, match="Another run"):
         train(tmp_path, resume=True)
 
 

@@ -219,6 +219,14 @@ def test_a_suggestion_weighs_blocks_by_their_bytes_and_finds_its_parent():
     assert suggested("./mxfp8", "72KiB") == sorted([*((i, "attention.proj") for i in (3, 4, 5)), *experts])
 
 
+@pytest.mark.parametrize("target", ["base.yaml", "mine.yaml"])
+def test_a_suggestion_never_replaces_what_it_extends(command, target):
+    Path("base.yaml").write_text("extends: nvfp4-rl")
+    Path("mine.yaml").write_text("extends: base.yaml")
+    code, _, err = command(f"--model config.json --recipe mine.yaml {SHORT} --suggest {target} --overwrite")
+    assert code == 2 and "cannot replace it" in err
+
+
 def test_a_suggestion_from_a_pipe_stands_alone():
     reader, writer = os.pipe()
     os.write(writer, b"extends: nvfp4-rl")

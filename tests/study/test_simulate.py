@@ -184,3 +184,17 @@ def test_a_replay_takes_the_widest_schedule_of_train(simulate):
     code, result = simulate("--times-from wide --json")
     assert code == 0
     assert (1024, 1025) in {(one["max_staleness"], one["sync_interval"]) for one in result["estimates"]}
+
+
+def test_a_probe_of_random_weights_is_no_evidence(simulate):
+    Path("probe.json").write_text(
+        json.dumps(json.loads(Path("probe.json").read_text()) | {"random_weights": True})
+    )
+    code, printed = simulate("--mismatch-from probe.json")
+    assert code == 2 and "random weights" in printed
+
+
+@pytest.mark.parametrize("option", ["--set assumptions.trainer_efficiency=8", "--gpu"])
+def test_a_bad_value_is_blamed_on_its_option_and_not_on_the_file_it_overrides(simulate, option):
+    code, printed = simulate(option + " a100" * (option == "--gpu"))
+    assert code == 2 and printed.startswith(f"error: {option}: ")

@@ -124,6 +124,9 @@ def test_a_run_is_exported_with_its_recipe_and_tokenizer(tmp_path):
     assert (tmp_path / "trained" / "merges.txt").read_text() == "a b"
     with pytest.warns(ExportWarning, match="was trained under 'nvfp4-w4a16'"):
         export_checkpoint(tmp_path / "run", tmp_path / "other", "bf16")
+    model.rename(tmp_path / "moved")
+    with pytest.warns(ExportWarning, match="tokenizer is left out"):
+        export_checkpoint(tmp_path / "run", tmp_path / "bare")
 
 
 @pytest.mark.parametrize(

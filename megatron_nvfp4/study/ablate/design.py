@@ -134,7 +134,7 @@ def design_ablation(config: RunConfig, recipes: Sequence[str], seeds: int | None
 def _earlier_manifest(folder: Path) -> Manifest | None:
     if (folder / _MANIFEST).exists():
         return Manifest.read(folder / _MANIFEST)
-    if RunFolder(folder).settings.exists():
+    if RunFolder(folder).holds_run():
         raise InputError(f"{folder} holds a run of `train`. Give --out a new folder.")
     RunFolder(folder).check(resume=False)
     return None

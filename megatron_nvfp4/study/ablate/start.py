@@ -33,8 +33,7 @@ def common_start(design: Design, run: Run, display: Display) -> Start:
     made_here = run.warms_up or not (run.hf_weights or run.megatron_checkpoint)
     saved = made_here and gather_from_all(design.start.exists())[0]
     if made_here:
-        cold = config.sorting.model_copy(update={"warmup_steps": 0})
-        config = config.model_copy(update={"load": str(design.start), "sorting": cold})
+        config = config.model_copy(update={"load": str(design.start)})
     if saved:
         run = replace(run, config=config, megatron_checkpoint=design.start)
     with megatron_ranks(config.parallel, config.seed):

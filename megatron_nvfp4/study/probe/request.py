@@ -11,7 +11,7 @@ from megatron_nvfp4.models import describe_model, plan_model
 from megatron_nvfp4.models.model_files import has_weights
 from megatron_nvfp4.models.shapes import ModelShapes
 from megatron_nvfp4.recipe import PrecisionPlan, load_recipe
-from megatron_nvfp4.recipe.record import latest_checkpoint
+from megatron_nvfp4.recipe.record import named_checkpoint
 from megatron_nvfp4.study.probe.text import read_sample
 
 # Each is tested against transformers' forward pass of the whole model.
@@ -82,7 +82,7 @@ def read_request(
 def _describe(model: str) -> ModelShapes:
     folder = Path(os.path.expanduser(model))  # noqa: PTH111 (unlike Path's methods, these never raise)
     bare = os.path.isdir(folder) and not has_weights(folder)  # noqa: PTH112
-    if bare and (latest_checkpoint(folder) or latest_checkpoint(folder / "checkpoints")):
+    if bare and named_checkpoint(folder):
         raise InputError(
             f"{model} is a training checkpoint. Run `export {model} OUT --recipe bf16`, and probe OUT."
         )

@@ -16,7 +16,7 @@ from megatron_nvfp4.models.shapes import ModelShapes
 from megatron_nvfp4.recipe import BF16, Precision, PrecisionPlan
 from megatron_nvfp4.recipe.layer_selection import LayerSelection, format_layers
 from megatron_nvfp4.recipe.layout import MODULE_GROUPS
-from megatron_nvfp4.recipe.loading import shipped_recipes
+from megatron_nvfp4.recipe.loading import recipe_files, shipped_recipes
 from megatron_nvfp4.recipe.schema import RECIPE_VERSION
 from megatron_nvfp4.study.probe.request import Request
 from megatron_nvfp4.study.probe.variants import Form, Variant, form_of
@@ -56,6 +56,12 @@ class Suggestion:
                 "Give exactly one, such as --recipe nvfp4-rl."
             )
         self._request, self._name, self._path = request, names[0], path
+        if (
+            path.exists()
+            and self._parent()
+            and any(map(path.samefile, recipe_files(request.written[self._name])))
+        ):
+            raise InputError(f"The suggestion would extend {path}, so it cannot replace it. Name a new file.")
         self._plan = request.plans[self._name]
         self._blocks = _blocks(self._plan, request.shapes)
         own = sum(block.spared_bytes for block in self._blocks)

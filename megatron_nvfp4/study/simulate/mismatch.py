@@ -73,6 +73,7 @@ class _Probed(BaseModel):
 
 class _ProbeFile(BaseModel):
     version: Literal[1]
+    random_weights: bool = False
     recipes: dict[str, _Probed]
 
 
@@ -87,7 +88,10 @@ def gather_evidence(paths: Sequence[Path], recipes: Sequence[Recipe], metric: Me
             for name in matches:
                 evidence[name].add_run(run)
         else:
-            probed = validate(Document(read_json_object(path), {(): str(path)}), _ProbeFile).recipes
+            report = validate(Document(read_json_object(path), {(): str(path)}), _ProbeFile)
+            if report.random_weights:
+                raise InputError(f"{path} is a probe of random weights. Probe the trained model.")
+            probed = report.recipes
             held, matches = list(probed), [name for name in evidence if name in probed]
             for name in matches:
                 evidence[name].files.append(str(path))

@@ -10,7 +10,7 @@ from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.models import describe_model
 from megatron_nvfp4.models.model_files import has_weights, model_folder
 from megatron_nvfp4.models.shapes import ModelShapes
-from megatron_nvfp4.recipe.record import latest_checkpoint
+from megatron_nvfp4.recipe.record import named_checkpoint
 
 # Tokenizer, chat template, generation settings, and the code that a config or tokenizer may name.
 _COMPANIONS = (
@@ -47,12 +47,15 @@ class Located:
             )
         return folder
 
-    def companion_files(self) -> dict[str, bytes]:
+    def companion_files(self) -> dict[str, bytes] | None:
+        """None if the model that a run began with cannot be found."""
         checkpoint = self.training_checkpoint
         folder = _starting_model(checkpoint) if checkpoint else model_folder(self.model)
+        if folder is None:
+            return None
         wanted = (
             path
-            for path in (sorted(folder.iterdir()) if folder else ())
+            for path in sorted(folder.iterdir())
             if path.is_file() and any(fnmatch(path.name, pattern) for pattern in _COMPANIONS)
         )
         try:
@@ -66,7 +69,7 @@ def locate(model: str) -> Located:
     path = Path(model).expanduser()
     checkpoint = None
     if path.is_dir() and not has_weights(path):
-        checkpoint = latest_checkpoint(path) or latest_checkpoint(path / "checkpoints")
+        checkpoint = named_checkpoint(path)
         if checkpoint is None and (path / "run.yaml").exists():
             raise InputError(f"The run in {path} has saved no checkpoint yet. Let it reach one.")
     if checkpoint and not (checkpoint / "config.json").exists():
