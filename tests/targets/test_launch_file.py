@@ -132,6 +132,10 @@ def test_variables_that_bash_hands_to_the_job_are_not_doubted(text, tmp_path):
     assert launch_from(tmp_path, text).doubts == []
 
 
+def test_a_command_in_the_output_of_env_starts_no_job(tmp_path):
+    assert launch_from(tmp_path, f"{A}=all\nSUDO_COMMAND=/usr/bin/env python x.py\nSHLVL=1").doubts == []
+
+
 def test_a_file_name_is_not_taken_for_flags():
     with pytest.raises(InputError, match="holds no flags"):
         read_launch(None, "settings.sh")

@@ -10,13 +10,15 @@ _PROGRAM = re.compile(r"(.*/)?(python[\d.]*|torchrun|srun|ray|deepspeed)")
 _SERVERS = ("sglang", "vllm")
 _KEYWORDS = ("then", "else", "do", "{")
 _DECLARATIONS = ("export", "declare", "typeset", "local", "readonly")
+# Only `env` writes these. Its values are unquoted, so they can look like commands.
+_SET_BY_THE_SHELL = ("_=", "SHLVL=", "PWD=")
 _START_NOTHING = ("wait", "sleep", "exit", "fi", "done", "}", "echo", "printf", "set", "unset", "source", ".")
 
 
 class Exports:
     def __init__(self) -> None:
         self.starts_a_job = False
-        self._exports_all = self._in_array = False
+        self._exports_all = self._in_array = self._is_env_output = False
         self._exported: set[str] = set()
         self._unexported: dict[str, None] = {}
         self._since_last_command: dict[str, None] = {}
@@ -35,6 +37,7 @@ class Exports:
             exports = words[0] == "export" or any(re.fullmatch(r"-\w*x\w*", word) for word in words)
             self._declare(words[1:], exports)
         elif all(map(_ASSIGNS.match, words)):
+            self._is_env_output |= words[0].startswith(_SET_BY_THE_SHELL)
             self._declare(words, exports=False)
         elif words[0] not in _START_NOTHING:
             self._since_last_command.clear()
@@ -52,7 +55,7 @@ class Exports:
         return [
             f"{source} sets {', '.join(names)} {how}, and was audited as if the job got them. {remedy}"
             for names, how, remedy in mistakes
-            if names and self.starts_a_job
+            if names and self.starts_a_job and not self._is_env_output
         ]
 
     def _set_options(self, words: list[str]) -> None:
