@@ -46,8 +46,6 @@ def _rank_main(rank, count, scratch, function, args):
     import torch.distributed as dist
 
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), GLOO_SOCKET_IFNAME="lo")
-    # PyTorch logs the last 2,000 collectives, which looks like a leak until that log is full.
-    os.environ["TORCH_FR_BUFFER_SIZE"] = "16"
     torch.set_num_threads(1)
     store = dist.FileStore(str(scratch / "store"), count)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=count, timeout=timedelta(seconds=120))

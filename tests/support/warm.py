@@ -12,6 +12,8 @@ from megatron_nvfp4.plugin.notices import silence_upstream_notices
 
 # No GPU, so that these tests are the same on every machine; and no threads, which a fork would lose.
 os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
+# PyTorch logs the last 2,000 collectives, which looks like a leak until that log is full. It reads this once.
+os.environ["TORCH_FR_BUFFER_SIZE"] = "16"
 silence_upstream_notices()
 import_module("megatron.training")
 for family in ("qwen2_moe", "qwen3_moe", "granitemoe"):
