@@ -11,6 +11,8 @@ from tests.support.models import config_of
 from tests.support.ranks import run_on_ranks
 from tests.support.runs import train
 
+pytestmark = pytest.mark.long
+
 LAYOUTS = {
     "data": (2, []),
     "tensor": (2, ["parallel.tensor=2"]),
@@ -49,7 +51,6 @@ def test_a_layout_makes_the_same_step(tmp_path, settings, one_rank_run, name):
     assert max(first["logprob_gap"], second["logprob_gap"]) < 0.1
 
 
-@pytest.mark.long
 def test_the_warm_up_runs_under_virtual_stages(tmp_path):
     layout = ("parallel.pipeline=2", "parallel.virtual_stages=2", "optimizer.micro_batch_size=4")
     [line] = run_on_ranks(2, train, tmp_path, *layout, "steps=1", "sorting.warmup_steps=20")[0]

@@ -25,6 +25,8 @@ from tests.support.models import layout, megatron_model
 from tests.support.ranks import RankFailure, run_on_ranks
 from tests.support.runs import metrics_in, prepare, train
 
+pytestmark = pytest.mark.long
+
 SETTINGS = ("steps=4", "optimizer.lr=1e-3", "objective.kl_coefficient=0.1", "optimizer.micro_batch_size=4")
 
 
@@ -97,7 +99,6 @@ def killed_while_saving(out, target):
 
 
 @pytest.mark.parametrize("target", ["shards", "marker"])
-@pytest.mark.long
 def test_a_kill_in_the_middle_of_a_save_loses_nothing(tmp_path, unbroken, target):
     with pytest.raises(RankFailure, match=r"exit codes \[-9\]"):
         run_on_ranks(1, killed_while_saving, tmp_path, target)
@@ -130,7 +131,6 @@ def test_a_signal_to_one_rank_makes_all_save_and_stop(tmp_path):
 
 
 @pytest.mark.parametrize("optimizer", ["optimizer.distributed=false", "optimizer.distributed=true"])
-@pytest.mark.long
 def test_the_whole_state_passes_through_another_layout(tmp_path, optimizer):
     """With a rate of 0 and nothing to learn, the step on the other layout only decays Adam's moments."""
     run_on_ranks(2, resume, tmp_path, optimizer, "steps=2")
@@ -154,7 +154,6 @@ def distributed_runs(folder):
     resume(folder / "resumed", *settings)
 
 
-@pytest.mark.long
 def test_resuming_the_distributed_optimizer_is_exact(tmp_path):
     run_on_ranks(2, distributed_runs, tmp_path)
     assert_same_run(tmp_path / "resumed", tmp_path / "unbroken")
@@ -259,7 +258,6 @@ def resume_with_files_of_at_most(size, out):
         resume(out)
 
 
-@pytest.mark.long
 def test_a_full_disk_is_a_message_and_loses_nothing(tmp_path, unbroken):
     run_on_ranks(1, resume, tmp_path, "steps=2")
     run_on_ranks(1, resume_with_files_of_at_most, 200_000, tmp_path)
