@@ -4,12 +4,11 @@ import re
 from itertools import dropwhile
 
 from megatron_nvfp4.targets.audit.launch import RELEVANT_VARIABLE
+from megatron_nvfp4.targets.audit.shell_words import ASSIGNMENT, DECLARATIONS
 
-_ASSIGNS = re.compile(r"([A-Za-z_]\w*)\+?=")
 _PROGRAM = re.compile(r"(.*/)?(python[\d.]*|torchrun|srun|ray|deepspeed)")
 _SERVERS = ("sglang", "vllm")
 _KEYWORDS = ("then", "else", "do", "{")
-_DECLARATIONS = ("export", "declare", "typeset", "local", "readonly")
 # Only `env` writes these. Its values are unquoted, so they can look like commands.
 _SET_BY_THE_SHELL = ("_=", "SHLVL=", "PWD=")
 _START_NOTHING = ("wait", "sleep", "exit", "fi", "done", "}", "echo", "printf", "set", "unset", "source", ".")
@@ -33,15 +32,15 @@ class Exports:
             return
         if words[0] == "set":
             self._set_options(words[1:])
-        elif words[0] in _DECLARATIONS:
+        elif words[0] in DECLARATIONS:
             exports = words[0] == "export" or any(re.fullmatch(r"-\w*x\w*", word) for word in words)
             self._declare(words[1:], exports)
-        elif all(map(_ASSIGNS.match, words)):
+        elif all(map(ASSIGNMENT.match, words)):
             self._is_env_output |= words[0].startswith(_SET_BY_THE_SHELL)
             self._declare(words, exports=False)
         elif words[0] not in _START_NOTHING:
             self._since_last_command.clear()
-            program = next(word for word in words if not _ASSIGNS.match(word))
+            program = next(word for word in words if not ASSIGNMENT.match(word))
             self.starts_a_job |= program in _SERVERS or any(map(_PROGRAM.fullmatch, words))
         if words[0] != "echo":  # handed on by hand, as in `env NAME=$NAME` or Ray's JSON
             for name in re.findall(r"\$\{?(\w+)", " ".join(words)):

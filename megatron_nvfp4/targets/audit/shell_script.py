@@ -8,11 +8,16 @@ from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.recipe.text_file import read_text
 from megatron_nvfp4.targets.audit.launch import RELEVANT_VARIABLE, Launch
 from megatron_nvfp4.targets.audit.shell_exports import Exports
-from megatron_nvfp4.targets.audit.shell_words import expand, heredoc_end, split_words
+from megatron_nvfp4.targets.audit.shell_words import (
+    ASSIGNMENT,
+    DECLARATIONS,
+    expand,
+    heredoc_end,
+    split_words,
+)
 
 MAX_BYTES = 1024 * 1024
 
-_ASSIGNMENT = re.compile(r"(?P<name>[A-Za-z_]\w*)(?P<appends>\+?)=(?P<value>.*)", re.DOTALL)
 _LOOSE_ASSIGNMENT = re.compile(
     rf"^(\s*(?:export\s+)?{RELEVANT_VARIABLE.pattern})(?:\s+=\s*|:\s+|=\s+(?=\w+\s*$))"
 )
@@ -20,7 +25,7 @@ _REDIRECTION = re.compile(r""">\s*(['"]?)([^\s'"]+)\1""")
 _EMBEDDED = re.compile(rf'(?P<name>{RELEVANT_VARIABLE.pattern})(?:":\s*"?|=)(?P<value>[^",}}\s]*)')
 _HOLDS_FLAGS = re.compile(r"(^|\s)--\w")
 _OPENS_LONG_QUOTE = re.compile(r"""(=|\s)["'][^"']*$|["']\{""")
-_EXPANDS_BEFORE_ASSIGNING = ("export", "declare", "typeset", "local", "readonly", "env")
+_EXPANDS_BEFORE_ASSIGNING = (*DECLARATIONS, "env")
 _SEPARATORS = (";", "&&", "&", "||")
 _LONGEST_QUOTE = 200  # lines
 _MAX_SOURCED = 32
@@ -63,13 +68,13 @@ class ShellReader:
                 if RELEVANT_VARIABLE.search(line):
                     raise InputError(f"{place}: a quote is never closed. Close it.")
                 continue
-            if (end := heredoc_end(words)) and not _ASSIGNMENT.fullmatch(words[0]):
+            if (end := heredoc_end(words)) and not ASSIGNMENT.fullmatch(words[0]):
                 index = self._take_heredoc(line, end, lines, index)
             for is_separator, command in groupby(words, key=_SEPARATORS.__contains__):
                 if not is_separator:
                     self._take(list(command), place)
             bare = (expand(word, {}) for word in words)
-            understood |= any(_ASSIGNMENT.fullmatch(word) or word.startswith(("-", "+")) for word in bare)
+            understood |= any(ASSIGNMENT.fullmatch(word) or word.startswith(("-", "+")) for word in bare)
         return understood
 
     def _source(self, name: str, place: str) -> None:
@@ -113,7 +118,7 @@ class ShellReader:
         for previous, word in zip(["", *words], expanded, strict=False):
             if words[0] == "unset" or (previous == "-u" and RELEVANT_VARIABLE.fullmatch(word)):
                 self.env.pop(word, None)
-            elif assignment := _ASSIGNMENT.fullmatch(word):
+            elif assignment := ASSIGNMENT.fullmatch(word):
                 self._assign(assignment["name"], assignment["value"], place, bool(assignment["appends"]))
             elif RELEVANT_VARIABLE.fullmatch(name := word.strip("{:")):
                 if word not in self.env:
@@ -166,7 +171,7 @@ def _statement(lines: list[str], start: int) -> tuple[str, list[str] | None, int
         # `env` prints values unquoted, so a stray quote there must not swallow the entries after it.
         elif (
             stop - line_stop >= _LONGEST_QUOTE
-            or _ASSIGNMENT.match(lines[stop].removeprefix("export "))
+            or ASSIGNMENT.match(lines[stop].removeprefix("export "))
             or (stop == line_stop and not _OPENS_LONG_QUOTE.search("\n".join(lines[start:stop])))
         ):
             break

@@ -3,6 +3,9 @@
 import re
 from collections.abc import Mapping
 
+ASSIGNMENT = re.compile(r"(?P<name>[A-Za-z_]\w*)(?P<appends>\+?)=(?P<value>.*)", re.DOTALL)
+DECLARATIONS = ("export", "declare", "typeset", "local", "readonly")
+
 _FLAGS = re.DOTALL | re.ASCII
 _QUOTED = r"""\\.|'[^']*'|"(?:[^"\\]|\\.)*+\""""
 _REFERENCE = r"\$\w+|\$\{\w+\}"
