@@ -12,9 +12,10 @@ import torch
 from torch.nn.functional import grouped_mm
 
 from benchmarks.measure import TOKENS, WEIGHTS, Report, gpu_name, race
+from megatron_nvfp4.formats import LinearNumerics
 from megatron_nvfp4.numerics import MXFP8
 from megatron_nvfp4.numerics.experts import expert_block, packed_expert_block, weighted_swiglu
-from megatron_nvfp4.numerics.linear import LinearNumerics, grouped_linear
+from megatron_nvfp4.numerics.linear import grouped_linear
 from megatron_nvfp4.numerics.quantizer import quantize_experts
 
 EXPERTS, TOP, HIDDEN, WIDTH = 128, 8, 2048, 768

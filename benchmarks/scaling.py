@@ -23,16 +23,16 @@ import typer
 
 from benchmarks.sync_setup import Sink, random_model
 from megatron_nvfp4 import apply_recipe, cli
-from megatron_nvfp4._bundled_files import bundled_folder
+from megatron_nvfp4.files.bundled import bundled_folder
 from megatron_nvfp4.models import describe_model, plan_model, read_model_config
 from megatron_nvfp4.models.parallelism import Parallelism
-from megatron_nvfp4.plugin.ranks import megatron_ranks
-from megatron_nvfp4.rl.prompts import read_prompts
-from megatron_nvfp4.rl.tasks import PromptsTask
-from megatron_nvfp4.rl.tokenizers import ByteTokenizer
 from megatron_nvfp4.sync import SGLangEngine, WeightSync, export_checkpoint
 from megatron_nvfp4.targets.checkpoint import checkpoint_metadata
 from megatron_nvfp4.targets.emit import TARGETS
+from megatron_nvfp4.tasks.problems import PromptsTask
+from megatron_nvfp4.tasks.prompts import read_prompts
+from megatron_nvfp4.tasks.tokenizers import ByteTokenizer
+from megatron_nvfp4.trainer.ranks import megatron_ranks
 from tests.support.stand_in_server import stand_in_server
 from tests.sync.cases import random_tensors, save
 

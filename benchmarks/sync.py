@@ -17,11 +17,10 @@ from megatron_nvfp4.models import describe_model, plan_model, read_model_config
 from megatron_nvfp4.models.parallelism import Parallelism
 from megatron_nvfp4.models.planning import footprint
 from megatron_nvfp4.numerics import NVFP4, quantize, reference
-from megatron_nvfp4.plugin.formats import numerics_of
-from megatron_nvfp4.plugin.ranks import current_device, megatron_ranks
-from megatron_nvfp4.plugin.shards import local_shards
+from megatron_nvfp4.packing.modelopt import outer_scale
 from megatron_nvfp4.sync import WeightSync
-from megatron_nvfp4.sync.layout import outer_scale
+from megatron_nvfp4.trainer.ranks import current_device, megatron_ranks
+from megatron_nvfp4.trainer.shards import local_shards
 
 GIB = 2**30
 
@@ -54,7 +53,7 @@ def tensor_by_tensor(shards, plan):
     """With the same kernels: each matrix on its own, and a fresh tensor for each of an engine's names."""
     for shard in shards:
         weight = shard.weight
-        fmt = numerics_of(plan.precision(weight.layer, weight.role)).weights if shard.linears else None
+        fmt = plan.precision(weight.layer, weight.role).numerics.weights if shard.linears else None
         parts = 2 if weight.role.endswith("fc1") else 3 if weight.role == "attention.qkv" else 1
         for tensor in shard.tensors:
             fields = [shard.join([tensor.detach()])]

@@ -21,10 +21,9 @@ from megatron_nvfp4.models import describe_model, plan_model, read_model_config
 from megatron_nvfp4.models.parallelism import Parallelism
 from megatron_nvfp4.models.planning import footprint
 from megatron_nvfp4.numerics.quantizer import quantize_experts
-from megatron_nvfp4.plugin.formats import numerics_of
-from megatron_nvfp4.plugin.ranks import gather_from_all, megatron_ranks
-from megatron_nvfp4.plugin.shards import local_shards
 from megatron_nvfp4.sync import WeightSync
+from megatron_nvfp4.trainer.ranks import gather_from_all, megatron_ranks
+from megatron_nvfp4.trainer.shards import local_shards
 
 RANKS, MIB = 8, 2**20
 # The BF16 size of a layer's fc1, which is what the baselines gather at a time.
@@ -52,7 +51,7 @@ def gather_then_quantize(chunks, to_all):
         local, receiving = torch.stack(shard.tensors), to_all or dist.get_rank() == 0
         parts = [torch.empty_like(local) for _ in range(RANKS)] if receiving else None
         dist.all_gather(parts, local) if to_all else dist.gather(local, parts)
-        fmt = numerics_of(PLAN.precision(shard.weight.layer, shard.weight.role)).weights
+        fmt = PLAN.precision(shard.weight.layer, shard.weight.role).numerics.weights
         if dist.get_rank() == 0 and fmt is not None:
             quantize_experts([matrix for part in parts for matrix in part], fmt)
         del parts
@@ -76,7 +75,7 @@ def measure(rank, store, name):
     with megatron_ranks(Parallelism(expert=RANKS), seed=0):
         chunks = random_model(CONFIG, Parallelism(expert=RANKS))
         quantize_experts(
-            [torch.ones(16, 16).bfloat16()], numerics_of(PLAN.precision(0, "routed_experts.fc1")).weights
+            [torch.ones(16, 16).bfloat16()], PLAN.precision(0, "routed_experts.fc1").numerics.weights
         )
         Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
         written, resident = counter("io", "wchar"), counter("status", "VmRSS")

@@ -3,9 +3,9 @@
 import torch
 from transformers import AutoConfig
 
+from megatron_nvfp4.engines.base import Engine
 from megatron_nvfp4.models.architecture import architecture_of
-from megatron_nvfp4.plugin.build import build_chunks
-from megatron_nvfp4.sync.engines.base import Engine
+from megatron_nvfp4.trainer.build.model import build_chunks
 
 
 def unfilled_model(config, parallel):

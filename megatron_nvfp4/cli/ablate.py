@@ -34,9 +34,9 @@ def ablate(
 ) -> None:
     """Train under several recipes and seeds from one start, and compare each with BF16."""
     from megatron_nvfp4.errors import InputError
-    from megatron_nvfp4.plugin.notices import silence_upstream_notices
-    from megatron_nvfp4.rl.config import load_run_config
+    from megatron_nvfp4.rl.setup.config import load_run_config
     from megatron_nvfp4.study.ablate.design import REFERENCE, design_ablation
+    from megatron_nvfp4.trainer.notices import silence_upstream_notices
 
     if not 1 < spike_factor < math.inf:
         raise InputError(f"--spike-factor is {spike_factor}. Give a number above 1.")

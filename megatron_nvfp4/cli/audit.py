@@ -43,10 +43,10 @@ def audit(
 
     Give whichever inputs you have. Exits with 1 if there is an error.
     """
+    from megatron_nvfp4.audit import audit as run_audit
+    from megatron_nvfp4.audit.launch_files.launch_file import read_launch
     from megatron_nvfp4.models import describe_model
     from megatron_nvfp4.recipe import load_recipe
-    from megatron_nvfp4.targets.audit import audit as run_audit
-    from megatron_nvfp4.targets.audit.launch_file import read_launch
 
     report = run_audit(
         recipe=None if recipe is None else load_recipe(recipe),

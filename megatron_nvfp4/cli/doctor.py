@@ -23,7 +23,7 @@ def doctor(
 
     loaded = load_recipe(recipe)
 
-    from megatron_nvfp4.study.doctor import run_checks, versions
+    from megatron_nvfp4.study.doctor.preflight import run_checks, versions
 
     # Libraries print while they compile kernels.
     with redirect_stdout(sys.stderr):

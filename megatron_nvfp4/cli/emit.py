@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
-from megatron_nvfp4._atomic_files import write_atomically
 from megatron_nvfp4.cli.options import JsonOption, ModelOption, OverwriteOption, RecipeArgument
 from megatron_nvfp4.cli.output import print_json, printable
 from megatron_nvfp4.errors import InputError
+from megatron_nvfp4.files.writing import write_atomically
 
 
 def emit(

@@ -24,16 +24,16 @@ def export(
     device: Annotated[str, typer.Option(help="Where to quantize: auto, cpu, cuda or cuda:N.")] = "auto",
 ) -> None:
     """Write a checkpoint in the ModelOpt layout, which SGLang and vLLM load. It needs no calibration."""
-    from megatron_nvfp4.plugin.notices import silence_upstream_notices
     from megatron_nvfp4.recipe import load_recipe
+    from megatron_nvfp4.trainer.notices import silence_upstream_notices
 
     loaded = None if recipe is None else load_recipe(recipe)
     silence_upstream_notices()
     # Between many small operations, spinning threads starve the working one on a busy machine.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
-    from megatron_nvfp4.rl.display import Display
-    from megatron_nvfp4.sync.export import export_checkpoint
+    from megatron_nvfp4.checkpoints.export import export_checkpoint
+    from megatron_nvfp4.rl.output.display import Display
 
     display = Display(shown=True)
     plan = export_checkpoint(

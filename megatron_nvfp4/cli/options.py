@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from megatron_nvfp4._bundled_files import bundled_folder
+from megatron_nvfp4.files.bundled import bundled_folder
 
 RECIPE_HELP = "A shipped recipe's name, or the path of a recipe file."
 

@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from megatron_nvfp4._atomic_files import write_atomically
 from megatron_nvfp4.errors import InputError, RunError
+from megatron_nvfp4.files.writing import write_atomically
 
 
 def output_file(written: Path | None, option: str, overwrite: bool, *suffixes: str) -> Path | None:

@@ -53,9 +53,9 @@ def probe(
 
     Holds one layer's weights at a time, on a GPU if there is one.
     """
-    from megatron_nvfp4.plugin.notices import silence_upstream_notices
     from megatron_nvfp4.study.probe.request import read_request
     from megatron_nvfp4.study.probe.suggestion import Suggestion
+    from megatron_nvfp4.trainer.notices import silence_upstream_notices
 
     if budget is not None and suggest is None:
         raise InputError("--budget is for --suggest. Add --suggest FILE, or leave it out.")
@@ -73,7 +73,7 @@ def probe(
     silence_upstream_notices()
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # as in `export`
 
-    from megatron_nvfp4.rl.display import Display
+    from megatron_nvfp4.rl.output.display import Display
     from megatron_nvfp4.study.probe.measure import measure
 
     report, layer_kl = measure(

@@ -14,9 +14,9 @@ def recipes(
     as_json: JsonOption = False,
 ) -> None:
     """List the shipped recipes, or print one in full."""
+    from megatron_nvfp4.files.yaml import parse_yaml
     from megatron_nvfp4.recipe.loading import load_recipe, shipped_recipes
     from megatron_nvfp4.recipe.schema import json_schema
-    from megatron_nvfp4.recipe.yaml_file import parse_yaml
 
     if schema:
         print_json(json_schema())

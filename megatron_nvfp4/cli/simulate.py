@@ -9,7 +9,7 @@ from megatron_nvfp4.cli.output_files import output_file, write_output
 from megatron_nvfp4.errors import InputError
 
 if TYPE_CHECKING:
-    from megatron_nvfp4.recipe.yaml_file import Document
+    from megatron_nvfp4.files.document import Document
     from megatron_nvfp4.study.simulate.sweep import Sweep
 
 
@@ -51,7 +51,7 @@ def simulate(
 
     Exits with 1 if no split fits in memory, or none is known to meet mismatch.threshold.
     """
-    from megatron_nvfp4.recipe.settings_file import command_line_changes
+    from megatron_nvfp4.files.settings import command_line_changes
     from megatron_nvfp4.study.simulate import report
     from megatron_nvfp4.study.simulate.config import load_simulation
     from megatron_nvfp4.study.simulate.measured_run import read_run

@@ -33,10 +33,10 @@ def train(
     torchrun -m megatron_nvfp4.
     """
     from megatron_nvfp4.errors import InputError
-    from megatron_nvfp4.plugin.notices import silence_upstream_notices
-    from megatron_nvfp4.rl.config import load_run_config
-    from megatron_nvfp4.rl.preflight import prepare_run
-    from megatron_nvfp4.rl.run_folder import RunFolder
+    from megatron_nvfp4.rl.output.run_folder import RunFolder
+    from megatron_nvfp4.rl.setup.config import load_run_config
+    from megatron_nvfp4.rl.setup.preflight import prepare_run
+    from megatron_nvfp4.trainer.notices import silence_upstream_notices
 
     if resume and out is None:
         raise InputError("--resume needs the run's folder. Name it with --out.")

@@ -18,7 +18,7 @@ def pre_wrap_hook(
     loaded = load_recipe(recipe)
 
     def hook(chunks: list[Any]) -> list[Any]:
-        from megatron_nvfp4.plugin.apply import applied_to, apply_recipe
+        from megatron_nvfp4.trainer.quantize.apply import applied_to, apply_recipe
 
         earlier = applied_to(chunks)
         if earlier is None or earlier.numbered.plan.recipe != loaded:

@@ -10,7 +10,7 @@ from unittest.mock import patch
 
 from megatron_nvfp4.errors import RunError
 from megatron_nvfp4.hosts.selection import Selection, select
-from megatron_nvfp4.plugin.cpu import megatron_training_on_cpu
+from megatron_nvfp4.trainer.cpu import megatron_training_on_cpu
 
 
 def run_script(script: Path, arguments: Sequence[str], selection: Selection) -> None:

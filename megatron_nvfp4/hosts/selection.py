@@ -18,18 +18,13 @@ import torch.distributed as dist
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.hybrid.hybrid_model import HybridModel
 
+from megatron_nvfp4.checkpoints.locate import iteration_folder, latest_checkpoint
+from megatron_nvfp4.checkpoints.record import read_record, refuse_other_recipe, write_record
 from megatron_nvfp4.errors import InputError, RunError
-from megatron_nvfp4.plugin.apply import applied_to, apply_recipe
-from megatron_nvfp4.plugin.weight_quantizer import fixed_weights
 from megatron_nvfp4.recipe import Recipe, load_recipe
-from megatron_nvfp4.recipe.record import (
-    iteration_folder,
-    latest_checkpoint,
-    read_record,
-    refuse_other_recipe,
-    write_record,
-)
 from megatron_nvfp4.targets.settings import RECIPE_VARIABLE
+from megatron_nvfp4.trainer.quantize.apply import applied_to, apply_recipe
+from megatron_nvfp4.trainer.quantize.weight_quantizer import fixed_weights
 
 
 @dataclass(frozen=True)

@@ -6,16 +6,16 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import cast
 
+from megatron_nvfp4.audit.launch import Launch
 from megatron_nvfp4.errors import InputError
+from megatron_nvfp4.files.hub import has_weights
 from megatron_nvfp4.launch.cluster import BLACKWELL, GENERATIONS, Cluster
 from megatron_nvfp4.launch.job import NODES_VARIABLES
 from megatron_nvfp4.models.architecture import Architecture, check_parallelism
-from megatron_nvfp4.models.model_files import has_weights
 from megatron_nvfp4.models.parallelism import Parallelism
 from megatron_nvfp4.models.shapes import ModelShapes
 from megatron_nvfp4.recipe import PrecisionPlan
-from megatron_nvfp4.rl.config import RunConfig
-from megatron_nvfp4.targets.audit.launch import Launch
+from megatron_nvfp4.rl.setup.config import RunConfig
 from megatron_nvfp4.targets.engine import KEY_VARIABLE
 from megatron_nvfp4.targets.transformer_engine import process_environment
 

@@ -17,12 +17,12 @@ from pydantic import (
     model_validator,
 )
 
-from megatron_nvfp4._bundled_files import shipped_configs
 from megatron_nvfp4.errors import suggest
-from megatron_nvfp4.recipe.inheritance import locate_file, read_chain
-from megatron_nvfp4.recipe.settings_file import AnyCase, FirstVersion, Section
-from megatron_nvfp4.recipe.yaml_file import Document, parse_override, validate
-from megatron_nvfp4.rl.job_settings import Text, VariableName, Variables, as_text
+from megatron_nvfp4.files.bundled import shipped_configs
+from megatron_nvfp4.files.document import Document, validate
+from megatron_nvfp4.files.settings import AnyCase, FirstVersion, Section, locate_file, read_chain
+from megatron_nvfp4.files.yaml import parse_override
+from megatron_nvfp4.rl.setup.job_settings import Text, VariableName, Variables, as_text
 
 OVERRIDE_PREFIX = "cluster."
 

@@ -4,11 +4,11 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from megatron_nvfp4._bundled_files import bundled_folder
 from megatron_nvfp4.errors import InputError
+from megatron_nvfp4.files.bundled import bundled_folder
+from megatron_nvfp4.files.hub import hub_file
 from megatron_nvfp4.launch.job import JobFolder
-from megatron_nvfp4.rl.config import RunConfig
-from megatron_nvfp4.rl.hub_prompts import hub_file
+from megatron_nvfp4.rl.setup.config import RunConfig
 
 
 def absolute(setting: str, written: str | os.PathLike[str], remote: bool) -> Path:

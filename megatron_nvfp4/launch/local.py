@@ -7,8 +7,8 @@ import subprocess
 import time
 from contextlib import suppress
 
-from megatron_nvfp4._atomic_files import write_atomically
 from megatron_nvfp4.errors import InputError, RunError
+from megatron_nvfp4.files.writing import write_atomically
 from megatron_nvfp4.launch.job import NODES_VARIABLES, Job
 from megatron_nvfp4.launch.slurm import require_usable
 from megatron_nvfp4.targets.engine import KEY_VARIABLE

@@ -16,13 +16,13 @@ from pathlib import Path
 
 import httpx
 
+from megatron_nvfp4.audit.launch import Launch
 from megatron_nvfp4.errors import InputError, RunError
 from megatron_nvfp4.launch.job import NODES_VARIABLES, JobFolder
 from megatron_nvfp4.launch.planning import require_agreement
 from megatron_nvfp4.launch.processes import Processes, children_of
 from megatron_nvfp4.models import describe_model, plan_model
-from megatron_nvfp4.rl.config import load_run_config
-from megatron_nvfp4.targets.audit.launch import Launch
+from megatron_nvfp4.rl.setup.config import load_run_config
 from megatron_nvfp4.targets.engine import KEY_VARIABLE
 
 URLS_VARIABLE = "MEGATRON_NVFP4_ENGINE_URLS"

@@ -11,7 +11,11 @@ from pathlib import Path
 
 import yaml
 
+from megatron_nvfp4.audit import audit
+from megatron_nvfp4.audit.launch import Launch
+from megatron_nvfp4.checkpoints.record import refuse_other_recipe
 from megatron_nvfp4.errors import InputError
+from megatron_nvfp4.files.hub import hub_file
 from megatron_nvfp4.launch import checks, roles
 from megatron_nvfp4.launch.cluster import OVERRIDE_PREFIX, Cluster, load_cluster
 from megatron_nvfp4.launch.inputs import Inputs, absolute
@@ -19,18 +23,15 @@ from megatron_nvfp4.launch.job import Job, JobFolder
 from megatron_nvfp4.models import describe_model, plan_model
 from megatron_nvfp4.models.shapes import ModelShapes
 from megatron_nvfp4.recipe import PrecisionPlan
-from megatron_nvfp4.recipe.record import refuse_other_recipe
-from megatron_nvfp4.rl.config import ROUTES_FLAG, RunConfig, load_run_config
-from megatron_nvfp4.rl.hub_prompts import hub_file
-from megatron_nvfp4.rl.layout_check import check_layout
-from megatron_nvfp4.rl.prompts import read_prompts
-from megatron_nvfp4.rl.rewards import find_reward
-from megatron_nvfp4.rl.run_folder import RunFolder
-from megatron_nvfp4.targets.audit import audit
-from megatron_nvfp4.targets.audit.launch import Launch
+from megatron_nvfp4.rl.output.run_folder import RunFolder
+from megatron_nvfp4.rl.setup.config import RunConfig, load_run_config
+from megatron_nvfp4.rl.setup.layout_check import check_layout
 from megatron_nvfp4.targets.emit import emit
 from megatron_nvfp4.targets.megatron import plugin_settings
 from megatron_nvfp4.targets.settings import RECIPE_VARIABLE, Request, Settings
+from megatron_nvfp4.targets.sglang import ROUTES_FLAG
+from megatron_nvfp4.tasks.prompts import read_prompts
+from megatron_nvfp4.tasks.rewards import find_reward
 
 
 def plan_job(

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from megatron_nvfp4.launch.checks import before_blackwell, ranks_per_node, servers_per_node
 from megatron_nvfp4.launch.cluster import Cluster, Software
 from megatron_nvfp4.launch.job import JobFolder, Role
-from megatron_nvfp4.rl.config import RunConfig
+from megatron_nvfp4.rl.setup.config import RunConfig
 from megatron_nvfp4.targets.settings import Settings
 
 MARLIN_WARNING = (

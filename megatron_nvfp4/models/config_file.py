@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from megatron_nvfp4.errors import InputError
-from megatron_nvfp4.recipe.text_file import read_json_object
+from megatron_nvfp4.files.hub import download_config
+from megatron_nvfp4.files.text import read_json_object
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
@@ -23,17 +24,4 @@ def read_model_config(model: str | os.PathLike[str]) -> dict[str, Any]:
             f"The model '{written}' is no file or folder. Give a config.json, its folder, or a "
             "Hugging Face id such as Qwen/Qwen3-30B-A3B."
         )
-    return read_json_object(_download(written))
-
-
-def _download(hub_id: str) -> Path:
-    from huggingface_hub import hf_hub_download
-
-    try:
-        return Path(hf_hub_download(hub_id, "config.json"))
-    except Exception as error:  # the hub client passes on its HTTP library's own exceptions
-        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
-        raise InputError(
-            f"The model '{hub_id}' is no file or folder, and Hugging Face gave no config.json for it: "
-            f"{reason}\nCheck the name and your access (HF_TOKEN), or give the path of a local copy."
-        ) from None
+    return read_json_object(download_config(written))

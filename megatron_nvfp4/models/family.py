@@ -9,10 +9,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from megatron_nvfp4.errors import InputError, suggest
-from megatron_nvfp4.recipe.inheritance import read_chain
+from megatron_nvfp4.files.document import Document, validate
+from megatron_nvfp4.files.settings import FirstVersion, Section, read_chain
 from megatron_nvfp4.recipe.layout import LEAF_MODULES
-from megatron_nvfp4.recipe.settings_file import FirstVersion, Section
-from megatron_nvfp4.recipe.yaml_file import Document, validate
 
 FAMILY_PATH_VARIABLE = "MEGATRON_NVFP4_FAMILIES"
 

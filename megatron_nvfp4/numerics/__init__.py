@@ -1,6 +1,6 @@
 """Number formats, quantizers and quantized linears. docs/numerics.md defines the arithmetic."""
 
-from megatron_nvfp4.numerics.formats import MXFP8, NVFP4
+from megatron_nvfp4.formats import MXFP8, NVFP4
 from megatron_nvfp4.numerics.quantizer import QuantizedTensor, quantize
 from megatron_nvfp4.numerics.swizzle import swizzle_scales
 

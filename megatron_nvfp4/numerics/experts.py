@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from megatron_nvfp4.errors import InputError
+from megatron_nvfp4.formats import Format, LinearNumerics
 from megatron_nvfp4.numerics import matmul, operators
-from megatron_nvfp4.numerics.formats import Format
-from megatron_nvfp4.numerics.linear import LinearNumerics, grouped_linear, swiglu_linear
+from megatron_nvfp4.numerics.linear import grouped_linear, swiglu_linear
 from megatron_nvfp4.numerics.quantizer import QuantizedTensor
 
 

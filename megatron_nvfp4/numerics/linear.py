@@ -1,35 +1,16 @@
 """The quantized linear and grouped linear, with their straight-through backward."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from megatron_nvfp4.errors import InputError
+from megatron_nvfp4.formats import Format, LinearNumerics
 from megatron_nvfp4.numerics import matmul, operators
-from megatron_nvfp4.numerics.formats import NVFP4, Format, require_choice
 from megatron_nvfp4.numerics.quantizer import AmaxReducer, QuantizedTensor, quantize_experts
-
-
-@dataclass(frozen=True, kw_only=True)
-class LinearNumerics:
-    """How one linear computes. No `activations` is weights-only; no `weights` either is plain BF16."""
-
-    weights: Format | None = None
-    activations: Format | None = None
-    backward: Literal["dequantized", "high_precision"] = "dequantized"
-
-    def __post_init__(self) -> None:
-        require_choice("backward", self.backward, "dequantized", "high_precision")
-        if self.activations is not None and type(self.activations) is not type(self.weights):
-            raise InputError("Quantized activations need weights in the same format.")
-        if isinstance(self.weights, NVFP4) and self.weights.scaling != "per_tensor":
-            raise InputError("Weights have one outer scale a matrix; use scaling='per_tensor'.")
-        if isinstance(self.activations, NVFP4) and self.activations.block != "1x16":
-            raise InputError("Activations are quantized row by row; use block='1x16'.")
 
 
 def grouped_linear(

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from megatron_nvfp4.errors import InputError
+from megatron_nvfp4.formats import Format
 from megatron_nvfp4.numerics import operators
-from megatron_nvfp4.numerics.formats import Format
 from megatron_nvfp4.numerics.operators import format_key
 from megatron_nvfp4.numerics.quantizer import (
     FLOAT_TYPES,

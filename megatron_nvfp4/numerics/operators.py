@@ -14,7 +14,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from megatron_nvfp4.numerics.formats import MXFP8, NVFP4, Format
+from megatron_nvfp4.formats import MXFP8, NVFP4, Format
 from megatron_nvfp4.numerics.kernels import empty_packed
 
 _LIBRARY = torch.library.Library("megatron_nvfp4", "DEF")

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from megatron_nvfp4.errors import InputError
+from megatron_nvfp4.formats import MXFP8, NVFP4, Format
 from megatron_nvfp4.numerics import operators
-from megatron_nvfp4.numerics.formats import MXFP8, NVFP4, Format
 from megatron_nvfp4.numerics.operators import format_key
 
 # Takes this shard's amax and returns the whole tensor's, for tensors that are split over ranks.

@@ -7,8 +7,8 @@ reproduce TransformerEngine's kernels. Inputs are matrices; `amax` has one entry
 import torch
 from torch import Tensor
 
+from megatron_nvfp4.formats import MXFP8, NVFP4, Format
 from megatron_nvfp4.numerics import minifloat
-from megatron_nvfp4.numerics.formats import MXFP8, NVFP4, Format
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 

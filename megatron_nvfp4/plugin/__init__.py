@@ -1,8 +1,12 @@
-"""Puts a recipe into a Megatron-Core model."""
+"""The public names of `trainer`, which puts a recipe into a Megatron-Core model."""
 
-from megatron_nvfp4._lazy_names import lazy_names
+import lazy_loader
 
 # Imported on first use: Megatron takes seconds to load and has notices to silence first.
-_HOMES = {"apply_recipe": "apply", "fixed_weights": "weight_quantizer"}
-__all__ = list(_HOMES)
-__getattr__ = lazy_names(__name__, _HOMES)
+__getattr__, __dir__, __all__ = lazy_loader.attach(
+    "megatron_nvfp4",
+    submod_attrs={
+        "trainer.quantize.apply": ["apply_recipe"],
+        "trainer.quantize.weight_quantizer": ["fixed_weights"],
+    },
+)

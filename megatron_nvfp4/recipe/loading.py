@@ -4,14 +4,15 @@ import os
 import warnings
 from pathlib import Path
 
-from megatron_nvfp4._bundled_files import bundled_folder
 from megatron_nvfp4.errors import InputError, suggest
+from megatron_nvfp4.files.bundled import bundled_folder
+from megatron_nvfp4.files.document import Document, validate
+from megatron_nvfp4.files.settings import locate_file, read_chain
+from megatron_nvfp4.files.yaml import parse_yaml
 from megatron_nvfp4.recipe.definition import Recipe, Rule
-from megatron_nvfp4.recipe.inheritance import locate_file, read_chain
 from megatron_nvfp4.recipe.plan import RecipeWarning
 from megatron_nvfp4.recipe.precision import BF16
 from megatron_nvfp4.recipe.schema import RECIPE_VERSION, RecipeFile
-from megatron_nvfp4.recipe.yaml_file import Document, parse_yaml, validate
 
 
 def load_recipe(recipe: str | os.PathLike[str] | Recipe) -> Recipe:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from megatron_nvfp4.formats import MXFP8, NVFP4, LinearNumerics
+
 
 @dataclass(frozen=True)
 class FourOverSix:
@@ -37,6 +39,23 @@ class Precision:
         """How many consecutive values share a scale."""
         return {"bf16": 1, "nvfp4": 16, "mxfp8": 32}[self.format]
 
+    @property
+    def numerics(self) -> LinearNumerics:
+        """The formats of its weights and activations."""
+        if not self.quantized:
+            return LinearNumerics()
+        weights_only = self.activations == "bf16"
+        if self.format == "mxfp8":
+            activations = None if weights_only else MXFP8()
+            return LinearNumerics(weights=MXFP8(), activations=activations, backward=self.backward)
+        return LinearNumerics(
+            weights=_nvfp4("per_tensor", self.weight_block, self.weight_four_over_six),
+            activations=None
+            if weights_only
+            else _nvfp4(self.activations, "1x16", self.activation_four_over_six),
+            backward=self.backward,
+        )
+
     def summary(self) -> str:
         if not self.quantized:
             return "BF16"
@@ -57,3 +76,14 @@ class Precision:
 
 
 BF16 = Precision(name="bf16", format="bf16", activations="bf16", backward="high_precision")
+
+
+def _nvfp4(scaling: str, block: str, choice: FourOverSix | None) -> NVFP4:
+    settings: dict = {"scaling": scaling, "block": block}
+    if choice is not None:
+        settings |= {
+            "four_over_six": choice.error,
+            "fast_error": choice.fast_error,
+            "e4m3_max": choice.e4m3_max,
+        }
+    return NVFP4(**settings)

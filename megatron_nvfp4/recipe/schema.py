@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
 
 from megatron_nvfp4.errors import InputError, suggest
+from megatron_nvfp4.files.settings import AnyCase, FirstVersion, MaybeQuoted
 from megatron_nvfp4.recipe.layer_selection import LayerSelection
 from megatron_nvfp4.recipe.layout import LEAF_MODULES, MODULE_GROUPS
 from megatron_nvfp4.recipe.precision import FourOverSix, Precision
-from megatron_nvfp4.recipe.settings_file import AnyCase, FirstVersion, MaybeQuoted
 
 RECIPE_VERSION = 1
 MODULE_NAMES = (*MODULE_GROUPS, *LEAF_MODULES)

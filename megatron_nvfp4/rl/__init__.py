@@ -1,5 +1,5 @@
 """A compact GRPO loop: the smallest honest one that proves a recipe."""
 
-from megatron_nvfp4.rl.rewards import register_reward
+from megatron_nvfp4.tasks.rewards import register_reward
 
 __all__ = ["register_reward"]

@@ -3,14 +3,15 @@
 import logging
 from typing import Any
 
-from megatron_nvfp4.plugin.ranks import current_device
-from megatron_nvfp4.rl.display import Display
-from megatron_nvfp4.rl.preflight import Run
-from megatron_nvfp4.rl.sampler import BuiltInSampler
-from megatron_nvfp4.rl.sglang_sampler import SGLangSampler
-from megatron_nvfp4.sync import SGLangEngine, WeightSync
-from megatron_nvfp4.sync.engines.base import Engine
-from megatron_nvfp4.sync.engines.in_process import InProcessEngine
+from megatron_nvfp4.engines.base import Engine
+from megatron_nvfp4.engines.builtin import InProcessEngine
+from megatron_nvfp4.engines.sglang.engine import SGLangEngine
+from megatron_nvfp4.engines.sglang.sampling import SGLangSampler
+from megatron_nvfp4.rl.output.display import Display
+from megatron_nvfp4.rl.setup.run import Run
+from megatron_nvfp4.sampler.engine import BuiltInSampler
+from megatron_nvfp4.sync.weight_sync import WeightSync
+from megatron_nvfp4.trainer.ranks import current_device
 
 Sampler = BuiltInSampler | SGLangSampler
 

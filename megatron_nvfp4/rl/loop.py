@@ -8,24 +8,23 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megatron_nvfp4._atomic_files import write_atomically
+from megatron_nvfp4.checkpoints.record import read_record, write_record
 from megatron_nvfp4.errors import Diverged, InputError, Stopped
-from megatron_nvfp4.plugin.checkpoint import load_state, save_state
-from megatron_nvfp4.plugin.ranks import gather_from_all, megatron_ranks
-from megatron_nvfp4.recipe.record import read_record, write_record
-from megatron_nvfp4.rl import grpo, policies
-from megatron_nvfp4.rl.display import Display
+from megatron_nvfp4.files.writing import write_atomically
 from megatron_nvfp4.rl.engines import connect_sampler
-from megatron_nvfp4.rl.mismatch import mismatch_metrics
-from megatron_nvfp4.rl.passes import Passes
-from megatron_nvfp4.rl.plot import plot_metrics
-from megatron_nvfp4.rl.preflight import Run
+from megatron_nvfp4.rl.learner import grpo, policies
+from megatron_nvfp4.rl.learner.mismatch import mismatch_metrics
+from megatron_nvfp4.rl.learner.optimizer import Trainer
+from megatron_nvfp4.rl.learner.passes import Passes
+from megatron_nvfp4.rl.output.display import Display
+from megatron_nvfp4.rl.output.plot import plot_metrics
+from megatron_nvfp4.rl.output.trackers import Log, tracking
 from megatron_nvfp4.rl.rollouts import RolloutQueue
 from megatron_nvfp4.rl.schedule import Schedule, now
+from megatron_nvfp4.rl.setup.run import Run
 from megatron_nvfp4.rl.stop_signals import deferred_stop
-from megatron_nvfp4.rl.together import on_first_rank
-from megatron_nvfp4.rl.trackers import Log, tracking
-from megatron_nvfp4.rl.trainer import Trainer
+from megatron_nvfp4.trainer.checkpoint import load_state, save_state
+from megatron_nvfp4.trainer.ranks import gather_from_all, megatron_ranks, on_first_rank
 
 # Below this many parameters a second CPU thread gains little, and on a busy machine it costs a lot.
 _SMALL_MODEL = 5_000_000

@@ -12,11 +12,10 @@ import torch
 import torch.distributed as dist
 
 from megatron_nvfp4.errors import RunError
-from megatron_nvfp4.plugin.ranks import current_device
 from megatron_nvfp4.rl.engines import Sampler
-from megatron_nvfp4.rl.preflight import Run
-from megatron_nvfp4.rl.sampler import Request, Sample
-from megatron_nvfp4.rl.together import on_every_rank
+from megatron_nvfp4.rl.setup.run import Run
+from megatron_nvfp4.sampler.types import Request, Sample
+from megatron_nvfp4.trainer.ranks import current_device, on_every_rank
 
 
 @dataclass(frozen=True)
@@ -137,6 +136,6 @@ class RolloutQueue:
             torch.cuda.set_device(self._device)  # each thread has its own
         started = time.perf_counter()
         samples = self._sampler.generate(
-            requests, self._run.config.rollout, self._run.task.tokenizer.stop_tokens
+            requests, self._run.config.rollout.sampling(self._run.task.tokenizer.stop_tokens)
         )
         return _Share(samples, time.perf_counter() - started)

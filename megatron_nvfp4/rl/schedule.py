@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from megatron_nvfp4.rl import policies
-from megatron_nvfp4.rl.grpo import Lesson
-from megatron_nvfp4.rl.passes import Passes
-from megatron_nvfp4.rl.preflight import Run
+from megatron_nvfp4.rl.learner import policies
+from megatron_nvfp4.rl.learner.grpo import Lesson
+from megatron_nvfp4.rl.learner.passes import Passes
 from megatron_nvfp4.rl.rollouts import RolloutQueue, Weights
-from megatron_nvfp4.sync import WeightSync
+from megatron_nvfp4.rl.setup.run import Run
+from megatron_nvfp4.sync.weight_sync import WeightSync
 
 
 class Schedule:

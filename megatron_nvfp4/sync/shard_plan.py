@@ -9,14 +9,13 @@ import torch
 from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.models.shapes import EXPERT, ModelShapes
 from megatron_nvfp4.models.weight_names import WeightId, WeightNames
-from megatron_nvfp4.plugin.apply import applied_to
-from megatron_nvfp4.plugin.formats import numerics_of
-from megatron_nvfp4.plugin.shards import Shard, local_shards
-from megatron_nvfp4.plugin.sites import Model, language_models
+from megatron_nvfp4.packing.buckets import Block
+from megatron_nvfp4.packing.modelopt import model_tensors
 from megatron_nvfp4.recipe import BF16, PrecisionPlan
 from megatron_nvfp4.recipe.layout import LEAF_MODULES
-from megatron_nvfp4.sync.buckets import Block
-from megatron_nvfp4.sync.layout import model_tensors
+from megatron_nvfp4.trainer.quantize.apply import applied_to
+from megatron_nvfp4.trainer.shards import Shard, local_shards
+from megatron_nvfp4.trainer.sites import Model, language_models
 
 _WRONG_MODEL = "Give the config of the model that is being trained."
 
@@ -89,7 +88,7 @@ def plan_blocks(
         blocks.append(
             Block(
                 weight=weight,
-                format=numerics_of(precision).weights,
+                format=precision.numerics.weights,
                 parts=parts,
                 owners=tuple(owners[weight][index] for index in range(holding.count)),
                 shard_shape=holding.shape,

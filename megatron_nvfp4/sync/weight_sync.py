@@ -11,17 +11,17 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 
+from megatron_nvfp4.engines.base import Engine, Manifest, Probe
 from megatron_nvfp4.errors import InputError, RunError
 from megatron_nvfp4.models.shapes import ModelSource, describe_model
-from megatron_nvfp4.plugin.sites import Model, finish_parameter_gather, language_models
+from megatron_nvfp4.packing.buckets import fill_buckets
 from megatron_nvfp4.recipe import PrecisionPlan
-from megatron_nvfp4.sync.buckets import fill_buckets
-from megatron_nvfp4.sync.engines.base import Engine, Manifest
-from megatron_nvfp4.sync.lane import Lane
-from megatron_nvfp4.sync.packer import Packer
-from megatron_nvfp4.sync.probe import Probe, measure_probe
-from megatron_nvfp4.sync.ranks import Ranks
+from megatron_nvfp4.sync.collectives import Ranks
+from megatron_nvfp4.sync.engine_thread import Lane
+from megatron_nvfp4.sync.gather import Packer
 from megatron_nvfp4.sync.shard_plan import Holding, plan_blocks, shards_to_send
+from megatron_nvfp4.trainer.logprobs import measure_probe
+from megatron_nvfp4.trainer.sites import Model, finish_parameter_gather, language_models
 
 # Long enough for a sound engine's transfer, which could strand the server if it were cut short.
 _SECONDS_AFTER_CTRL_C = 5.0
@@ -157,7 +157,7 @@ class WeightSync:
 
     def _probe(self) -> Probe:
         measured = self._ranks.attempt(lambda: measure_probe(self._model, self._manifest.vocab_size))
-        return next(filter(None, self._ranks.gather(measured)))
+        return Probe(*next(filter(None, self._ranks.gather(measured))))
 
     def _send_buckets(self) -> None:
         in_flight: deque[list[Future]] = deque()

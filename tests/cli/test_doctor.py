@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import pytest
 
+from megatron_nvfp4.audit.variables import KNOWN
 from megatron_nvfp4.cli import main
-from megatron_nvfp4.study import doctor, doctor_bytes, doctor_expert
-from megatron_nvfp4.targets.audit.variables import KNOWN
+from megatron_nvfp4.study.doctor import expert, quantizers
+from megatron_nvfp4.study.doctor import preflight as doctor
 
 
 @pytest.fixture
@@ -31,7 +32,7 @@ def named(checks, status):
 
 @pytest.mark.parametrize("recipe", ["nvfp4-rl", "nvfp4-w4a16", "nvfp4-naive", "mxfp8"])
 def test_what_runs_passes_and_what_is_missing_is_not_run(recipe, run_doctor, monkeypatch):
-    monkeypatch.setattr("megatron_nvfp4.study.doctor_check.find_spec", lambda package: None)
+    monkeypatch.setattr("megatron_nvfp4.study.doctor.check.find_spec", lambda package: None)
     code, checks = run_doctor(recipe)
     others = {name for name in checks if "TransformerEngine" in name or "FlashInfer" in name}
     assert (
@@ -52,18 +53,18 @@ def test_stray_variables_fail_and_are_left_as_they_were(run_doctor, monkeypatch)
 
 def test_wrong_arithmetic_and_broken_libraries_fail(run_doctor, monkeypatch):
     def other_error_mode(operand):
-        return doctor_bytes.ours(replace(operand, format=replace(operand.format, four_over_six="mae")))
+        return quantizers.ours(replace(operand, format=replace(operand.format, four_over_six="mae")))
 
     def broken(operand):
         raise OSError("libcublas.so: undefined symbol")
 
     def other_backward(precision, numerics, *tensors):
-        return doctor_expert.ours(precision, replace(numerics, backward="high_precision"), *tensors)
+        return expert.ours(precision, replace(numerics, backward="high_precision"), *tensors)
 
-    monkeypatch.setattr(doctor_bytes, "IMPLEMENTATIONS", {"mae": other_error_mode, "broken": broken})
+    monkeypatch.setattr(quantizers, "IMPLEMENTATIONS", {"mae": other_error_mode, "broken": broken})
     # Not even where a known difference is excused may a real one pass.
-    monkeypatch.setattr(doctor_bytes, "_OTHER_ERROR_FORMULA", (other_error_mode,))
-    monkeypatch.setattr(doctor_expert, "IMPLEMENTATIONS", {"backward": other_backward})
+    monkeypatch.setattr(quantizers, "_OTHER_ERROR_FORMULA", (other_error_mode,))
+    monkeypatch.setattr(expert, "IMPLEMENTATIONS", {"backward": other_backward})
     code, checks = run_doctor()
     assert (
         code == 1

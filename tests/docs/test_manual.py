@@ -8,7 +8,7 @@ import typer
 
 from megatron_nvfp4.cli import app
 from megatron_nvfp4.launch.cluster import Cluster
-from megatron_nvfp4.rl.config import RunConfig
+from megatron_nvfp4.rl.setup.config import RunConfig
 from tests.support.manual import FENCED, PAGES, ROOT, examples
 
 COMMANDS = typer.main.get_command(app).commands

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from megatron_nvfp4 import hosts
+from megatron_nvfp4.checkpoints.record import read_record
 from megatron_nvfp4.cli import main
-from megatron_nvfp4.recipe.record import read_record
 from tests.support.ranks import run_on_ranks
 
 SCRIPT = Path(__file__).with_name("pretrain_tiny.py")
@@ -49,7 +49,7 @@ def run(recipe, *arguments, ranks=1, options=(), script=SCRIPT):
 
 def edited_script(way):
     from megatron_nvfp4.hosts.script import prebuilt_dataset_helpers
-    from megatron_nvfp4.plugin.cpu import megatron_training_on_cpu
+    from megatron_nvfp4.trainer.cpu import megatron_training_on_cpu
     from tests.hosts import pretrain_tiny
 
     sys.argv = [

@@ -8,8 +8,8 @@ import pytest
 from safetensors import safe_open
 from safetensors.torch import save_file
 
+from megatron_nvfp4.files.hub import model_folder
 from megatron_nvfp4.models import describe_model, read_model_config
-from megatron_nvfp4.models.model_files import model_folder
 from megatron_nvfp4.numerics import NVFP4, quantize
 from tests.interop.environments import readers_python
 from tests.support.models import save_hugging_face_model

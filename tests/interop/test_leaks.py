@@ -10,11 +10,11 @@ import torch
 from transformers import AutoConfig
 
 from megatron_nvfp4 import RunError, apply_recipe
+from megatron_nvfp4.engines.builtin import InProcessEngine
 from megatron_nvfp4.models import describe_model
-from megatron_nvfp4.plugin.ranks import current_device
-from megatron_nvfp4.rl.sampler import BuiltInSampler
+from megatron_nvfp4.sampler.engine import BuiltInSampler
 from megatron_nvfp4.sync import SGLangEngine, WeightSync
-from megatron_nvfp4.sync.engines.in_process import InProcessEngine
+from megatron_nvfp4.trainer.ranks import current_device
 from tests.support.models import config_of, layout, megatron_model
 from tests.support.ranks import run_on_ranks
 from tests.support.stand_in_server import stand_in_server

@@ -19,9 +19,9 @@ from megatron_nvfp4 import load_recipe
 from megatron_nvfp4.cli import main
 from megatron_nvfp4.launch.cluster import load_cluster
 from megatron_nvfp4.models import describe_model, plan_model, read_model_config
-from megatron_nvfp4.rl.prompts import read_prompts
-from megatron_nvfp4.rl.rewards import find_reward
 from megatron_nvfp4.study.simulate.config import load_simulation
+from megatron_nvfp4.tasks.prompts import read_prompts
+from megatron_nvfp4.tasks.rewards import find_reward
 from tests.hosts.test_hosts import ARGUMENTS, SCRIPT, captured
 from tests.support.manual import NEEDS, PAGES, ROOT, example, examples
 from tests.support.models import config_of, layout, megatron_model, save_hugging_face_model

@@ -12,14 +12,14 @@ import torch
 from safetensors.torch import save_file
 
 from megatron_nvfp4 import InputError, RunError, apply_recipe
+from megatron_nvfp4.engines.sglang.transport import Transport
+from megatron_nvfp4.files.hub import model_folder
 from megatron_nvfp4.models import describe_model, plan_model, read_model_config
-from megatron_nvfp4.models.model_files import model_folder
-from megatron_nvfp4.rl.config import ROUTES_FLAG
 from megatron_nvfp4.sync import SGLangEngine, WeightSync, export_checkpoint
-from megatron_nvfp4.sync.engines.sglang.transport import Transport
 from megatron_nvfp4.targets.emit import emit
 from megatron_nvfp4.targets.engine import KEY_VARIABLE
 from megatron_nvfp4.targets.settings import Request
+from megatron_nvfp4.targets.sglang import ROUTES_FLAG
 from tests.interop.sglang_server import KEY, SGLangServer
 from tests.support.manual import example
 from tests.support.models import layout, megatron_model, save_hugging_face_model
@@ -29,7 +29,7 @@ from tests.sync.cases import tensors_in
 
 pytestmark = [
     pytest.mark.interop,
-    pytest.mark.filterwarnings("ignore::megatron_nvfp4.sync.export.ExportWarning"),
+    pytest.mark.filterwarnings("ignore::megatron_nvfp4.checkpoints.export.ExportWarning"),
 ]
 
 RECIPE = "nvfp4-rl"

@@ -15,10 +15,10 @@ from unittest.mock import patch
 import pytest
 
 from megatron_nvfp4 import apply_recipe, cli
+from megatron_nvfp4.checkpoints.writer import CheckpointWriter
+from megatron_nvfp4.engines.builtin import InProcessEngine
 from megatron_nvfp4.launch.processes import children_of
 from megatron_nvfp4.sync import SGLangEngine, WeightSync, export_checkpoint
-from megatron_nvfp4.sync.checkpoint_writer import CheckpointWriter
-from megatron_nvfp4.sync.engines.in_process import InProcessEngine
 from tests.rl.test_resume import SETTINGS, assert_same_run, resume
 from tests.support.models import config_of, layout, megatron_model
 from tests.support.ranks import run_on_ranks
@@ -29,7 +29,7 @@ from tests.sync.cases import as_bytes, assert_same, random_tensors, save, tensor
 
 pytestmark = [
     pytest.mark.interop,
-    pytest.mark.filterwarnings("ignore::megatron_nvfp4.sync.export.ExportWarning"),
+    pytest.mark.filterwarnings("ignore::megatron_nvfp4.checkpoints.export.ExportWarning"),
 ]
 
 CONFIG = config_of("qwen3_moe")

@@ -10,7 +10,7 @@ from subprocess import Popen
 
 import pytest
 
-from megatron_nvfp4._bundled_files import bundled_folder
+from megatron_nvfp4.files.bundled import bundled_folder
 from megatron_nvfp4.sync import export_checkpoint
 from tests.interop import sglang_server
 from tests.interop.environments import HERE, ROOT
@@ -20,7 +20,7 @@ from tests.support.models import save_hugging_face_model
 
 pytestmark = [
     pytest.mark.interop,
-    pytest.mark.filterwarnings("ignore::megatron_nvfp4.sync.export.ExportWarning"),
+    pytest.mark.filterwarnings("ignore::megatron_nvfp4.checkpoints.export.ExportWarning"),
 ]
 
 COMMAND = (sys.executable, "-m", "megatron_nvfp4")

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 import torch
 
-from megatron_nvfp4.plugin.checkpoint import load_state, save_state
+from megatron_nvfp4.trainer.checkpoint import load_state, save_state
 from tests.interop.environments import ROOT, te_python, variables
 from tests.support.models import config_of, layout, megatron_model
 

@@ -10,18 +10,18 @@ import pytest
 from safetensors.torch import load_file
 
 from megatron_nvfp4 import RunError, apply_recipe
+from megatron_nvfp4.engines.vllm import engine as vllm
 from megatron_nvfp4.models import describe_model, read_model_config
 from megatron_nvfp4.models.planning import precision_of
 from megatron_nvfp4.sync import VLLMEngine, WeightSync, export_checkpoint
-from megatron_nvfp4.sync.engines import vllm
-from megatron_nvfp4.sync.probe import measure_probe
+from megatron_nvfp4.trainer.logprobs import measure_probe
 from tests.interop.environments import HERE, readers_python, variables
 from tests.support.models import config_of, layout, megatron_model, save_hugging_face_model
 from tests.sync.cases import as_bytes, assert_same, random_tensors, save, tensors_in, write_recipe
 
 pytestmark = [
     pytest.mark.interop,
-    pytest.mark.filterwarnings("ignore::megatron_nvfp4.sync.export.ExportWarning"),
+    pytest.mark.filterwarnings("ignore::megatron_nvfp4.checkpoints.export.ExportWarning"),
 ]
 
 ASK_MATCHER = """

@@ -6,13 +6,13 @@ from pathlib import Path
 import pytest
 
 from megatron_nvfp4 import InputError, load_recipe
-from megatron_nvfp4._bundled_files import bundled_folder, shipped_configs
+from megatron_nvfp4.files.bundled import bundled_folder, shipped_configs
+from megatron_nvfp4.files.hub import prompts_file
 from megatron_nvfp4.launch import plan_job
 from megatron_nvfp4.launch.cluster import load_cluster, minutes_of
 from megatron_nvfp4.models import describe_model, plan_model
 from megatron_nvfp4.recipe.loading import recipe_from_yaml
-from megatron_nvfp4.rl.config import load_run_config
-from megatron_nvfp4.rl.hub_prompts import prompts_file
+from megatron_nvfp4.rl.setup.config import load_run_config
 from megatron_nvfp4.targets.emit import emit
 from megatron_nvfp4.targets.settings import Request
 

@@ -10,8 +10,8 @@ from itertools import pairwise
 import pytest
 
 from megatron_nvfp4 import InputError, RunError
-from megatron_nvfp4._bundled_files import bundled_folder
 from megatron_nvfp4.cli import main
+from megatron_nvfp4.files.bundled import bundled_folder
 from megatron_nvfp4.launch import slurm_executor, submit
 from megatron_nvfp4.launch.batch_script import batch_script, import_nemo_run_without_torch, nemo_run
 from tests.launch import awkward

@@ -4,8 +4,8 @@ from itertools import product
 
 import torch
 
+from megatron_nvfp4.formats import LinearNumerics
 from megatron_nvfp4.numerics import MXFP8, NVFP4, reference
-from megatron_nvfp4.numerics.linear import LinearNumerics
 
 WEIGHTS = NVFP4(four_over_six="mse", e4m3_max=256)
 TOKENS = NVFP4(scaling="per_token", four_over_six="mse", e4m3_max=256)

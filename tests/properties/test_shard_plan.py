@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from megatron_nvfp4 import InputError
 from megatron_nvfp4.models import describe_model, plan_model
 from megatron_nvfp4.models.weight_names import WeightId
-from megatron_nvfp4.sync.buckets import buffer_sizes, fill_buckets
+from megatron_nvfp4.packing.buckets import buffer_sizes, fill_buckets
 from megatron_nvfp4.sync.shard_plan import Holding, plan_blocks
 
 HEAD, HEADS = 8, 4

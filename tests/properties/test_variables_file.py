@@ -7,7 +7,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from megatron_nvfp4 import InputError
-from megatron_nvfp4.targets.audit.frameworks import sampler_launch, trainer_launch
+from megatron_nvfp4.audit.frameworks import sampler_launch, trainer_launch
 from tests.targets.cases import launch_from
 
 A, B = AUDITED = ("NVTE_NVFP4_4OVER6", "NVTE_USE_FAST_MATH")

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from megatron_nvfp4 import InputError, load_recipe
-from megatron_nvfp4._bundled_files import bundled_folder
+from megatron_nvfp4.files.bundled import bundled_folder
 from megatron_nvfp4.recipe import FourOverSix, Precision
 from megatron_nvfp4.recipe.loading import shipped_recipes
 from megatron_nvfp4.recipe.schema import json_schema

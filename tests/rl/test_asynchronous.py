@@ -10,9 +10,10 @@ import torch.distributed as dist
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from megatron_nvfp4 import InputError, RunError
-from megatron_nvfp4.rl import grpo, loop
-from megatron_nvfp4.rl.config import load_run_config
-from megatron_nvfp4.rl.sampler import BuiltInSampler
+from megatron_nvfp4.rl import loop
+from megatron_nvfp4.rl.learner import grpo
+from megatron_nvfp4.rl.setup.config import load_run_config
+from megatron_nvfp4.sampler.engine import BuiltInSampler
 from tests.support.models import config_of
 from tests.support.ranks import run_on_ranks
 from tests.support.runs import prepare, train

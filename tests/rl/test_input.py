@@ -7,14 +7,14 @@ import sys
 import pytest
 
 from megatron_nvfp4 import InputError, RunError
-from megatron_nvfp4._bundled_files import shipped_configs
 from megatron_nvfp4.cli import main
+from megatron_nvfp4.files.bundled import shipped_configs
 from megatron_nvfp4.rl import register_reward
-from megatron_nvfp4.rl.config import load_run_config
-from megatron_nvfp4.rl.prompts import read_prompts
-from megatron_nvfp4.rl.rewards import find_reward
-from megatron_nvfp4.rl.tasks import PromptsTask
-from megatron_nvfp4.rl.tokenizers import ByteTokenizer
+from megatron_nvfp4.rl.setup.config import load_run_config
+from megatron_nvfp4.tasks.problems import PromptsTask
+from megatron_nvfp4.tasks.prompts import read_prompts
+from megatron_nvfp4.tasks.rewards import find_reward
+from megatron_nvfp4.tasks.tokenizers import ByteTokenizer
 
 LINE = '{"prompt": "Two plus three?", "label": "5"}'
 

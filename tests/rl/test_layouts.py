@@ -5,8 +5,8 @@ import json
 import pytest
 
 from megatron_nvfp4 import InputError
-from megatron_nvfp4.rl.config import load_run_config
-from megatron_nvfp4.rl.layout_check import check_layout
+from megatron_nvfp4.rl.setup.config import load_run_config
+from megatron_nvfp4.rl.setup.layout_check import check_layout
 from tests.support.models import config_of
 from tests.support.ranks import run_on_ranks
 from tests.support.runs import train

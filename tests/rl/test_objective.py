@@ -3,8 +3,8 @@ import math
 import pytest
 import torch
 
-from megatron_nvfp4.rl.config import Objective
-from megatron_nvfp4.rl.objective import group_advantages, kl_estimate, token_losses
+from megatron_nvfp4.rl.learner.objective import group_advantages, kl_estimate, token_losses
+from megatron_nvfp4.rl.setup.config import Objective
 
 
 def gradient(ratio, advantage, sampler_ratio=1.0, reference=None, **settings):

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from megatron_nvfp4.plugin.ranks import free_memory
-from megatron_nvfp4.rl.config import load_run_config
+from megatron_nvfp4.rl.setup.config import load_run_config
 from megatron_nvfp4.study.ablate.design import design_ablation
 from megatron_nvfp4.study.ablate.running import run_ablation
 from megatron_nvfp4.study.ablate.summary import SpikeRule
+from megatron_nvfp4.trainer.ranks import free_memory
 from tests.support.runs import SHORT, train
 
 pytestmark = pytest.mark.gpu

@@ -16,10 +16,10 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 
 from megatron_nvfp4 import InputError, RunError
+from megatron_nvfp4.checkpoints.record import read_record
 from megatron_nvfp4.models import read_model_config
-from megatron_nvfp4.recipe.record import read_record
 from megatron_nvfp4.rl import loop
-from megatron_nvfp4.rl.config import load_run_config
+from megatron_nvfp4.rl.setup.config import load_run_config
 from megatron_nvfp4.sync import export_checkpoint
 from tests.support.models import layout, megatron_model
 from tests.support.ranks import RankFailure, run_on_ranks

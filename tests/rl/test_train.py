@@ -6,9 +6,11 @@ import pytest
 import torch
 
 from megatron_nvfp4 import InputError, RunError
-from megatron_nvfp4.plugin.ranks import megatron_ranks
-from megatron_nvfp4.rl import grpo, loop, sampler
-from megatron_nvfp4.rl.sampler import BuiltInSampler, Request
+from megatron_nvfp4.rl import loop
+from megatron_nvfp4.rl.learner import grpo
+from megatron_nvfp4.sampler.engine import BuiltInSampler, _draw
+from megatron_nvfp4.sampler.types import Request
+from megatron_nvfp4.trainer.ranks import megatron_ranks
 from tests.support.models import FAMILIES, save_hugging_face_model
 from tests.support.probes import EVERYTHING
 from tests.support.runs import metrics_in, prepare, train
@@ -65,7 +67,7 @@ def test_that_check_fails_when_the_sync_is_skipped(tmp_path, monkeypatch):
 
 def test_the_sampler_shares_no_memory_with_the_trainer_and_starts_empty(started):
     with pytest.raises(RunError, match="no complete set of weights"):
-        started.sampler.generate([Request([49], 0)], started.run.config.rollout, frozenset())
+        started.sampler.generate([Request([49], 0)], started.run.config.rollout.sampling(frozenset()))
     started.step()
     theirs = {parameter.data_ptr() for parameter in started.sampler.weights.model.parameters()}
     assert not theirs & {parameter.data_ptr() for parameter in started.trainer.chunks[0].parameters()}
@@ -88,19 +90,19 @@ def test_the_sampler_s_experts_are_the_trainer_s_bit_for_bit(started):
 def test_a_sample_does_not_depend_on_its_batch(started):
     started.sync.update()
     requests = [Request([49] * length, seed) for seed, length in enumerate([1, 7, 3, 7])]
-    settings, stop = started.run.config.rollout, frozenset(range(60))
-    together = started.sampler.generate(requests, settings, stop)
+    settings = started.run.config.rollout.sampling(frozenset(range(60)))
+    together = started.sampler.generate(requests, settings)
     assert len({len(sample.response) for sample in together}) > 1
     for request, sample in zip(requests, together, strict=True):
-        [alone] = started.sampler.generate([request], settings, stop)
+        [alone] = started.sampler.generate([request], settings)
         assert alone.response[0] == sample.response[0]
         assert alone.logprobs[0] == pytest.approx(sample.logprobs[0], abs=0.02)
-        assert not stop & set(sample.response[:-1])
+        assert not settings.stop_tokens & set(sample.response[:-1])
 
 
 def test_tokens_are_drawn_with_the_probability_that_is_reported():
     logits = torch.tensor([2.0, -1e9, 0.0, 1.0]).expand(10_000, -1)
-    tokens, logprobs = sampler._draw(logits, torch.arange(10_000, dtype=torch.float64) / 10_000, 0.5)
+    tokens, logprobs = _draw(logits, torch.arange(10_000, dtype=torch.float64) / 10_000, 0.5)
     expected = (logits[0] / 0.5).softmax(-1)
     torch.testing.assert_close(tokens.bincount() / 10_000, expected, atol=2e-4, rtol=0)
     torch.testing.assert_close(logprobs.exp(), expected[tokens])

@@ -10,9 +10,10 @@ from safetensors.torch import load_file
 
 from megatron_nvfp4 import InputError, RunError
 from megatron_nvfp4.cli import main
-from megatron_nvfp4.rl import grpo, loop
-from megatron_nvfp4.rl.config import load_run_config
-from megatron_nvfp4.rl.trainer import Trainer
+from megatron_nvfp4.rl import loop
+from megatron_nvfp4.rl.learner import grpo
+from megatron_nvfp4.rl.learner.optimizer import Trainer
+from megatron_nvfp4.rl.setup.config import load_run_config
 from megatron_nvfp4.study.ablate.design import PUBLISHED_DESIGN, design_ablation
 from megatron_nvfp4.study.ablate.running import run_ablation
 from megatron_nvfp4.study.ablate.stored import GradientAngles

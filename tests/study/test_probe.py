@@ -11,8 +11,6 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from megatron_nvfp4.models import describe_model
 from megatron_nvfp4.numerics import MXFP8, NVFP4, minifloat, quantize
 from megatron_nvfp4.numerics.linear import linear
-from megatron_nvfp4.plugin.cpu import float32_products
-from megatron_nvfp4.plugin.formats import numerics_of
 from megatron_nvfp4.recipe import load_recipe
 from megatron_nvfp4.study.probe import layer as layer_module
 from megatron_nvfp4.study.probe import matrices as matrices_module
@@ -24,6 +22,7 @@ from megatron_nvfp4.study.probe.request import FAMILIES, read_request
 from megatron_nvfp4.study.probe.sweeps import reference_states
 from megatron_nvfp4.study.probe.variants import Variant, form_of
 from megatron_nvfp4.study.probe.weights import checkpoint_reader
+from megatron_nvfp4.trainer.cpu import float32_products
 from tests.models.configs import small_config
 
 pytestmark = pytest.mark.filterwarnings("ignore::megatron_nvfp4.study.probe.request.ProbeWarning")
@@ -102,7 +101,7 @@ def test_logits_and_gradients_are_those_of_the_whole_model(family, tmp_path, dev
 @pytest.mark.parametrize("recipe", ["nvfp4-rl", "nvfp4-naive", "mxfp8"])
 def test_quantized_layers_equal_whole_fused_matrices_under_the_trainers_linear(recipe, tmp_path):
     whole = save_model(tmp_path, "qwen2_moe")
-    numerics = numerics_of(load_recipe(recipe).precisions[0])
+    numerics = load_recipe(recipe).precisions[0].numerics
 
     def fuse(*parts):
         weight = torch.cat([part.weight for part in parts])

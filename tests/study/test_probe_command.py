@@ -25,7 +25,7 @@ from tests.support.models import save_hugging_face_model
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::megatron_nvfp4.study.probe.request.ProbeWarning"),
-    pytest.mark.filterwarnings("ignore::megatron_nvfp4.sync.export.ExportWarning"),
+    pytest.mark.filterwarnings("ignore::megatron_nvfp4.checkpoints.export.ExportWarning"),
 ]
 
 TEXT = "The quick brown fox jumps over the lazy dog.\nPack my box with five dozen jugs."

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from pytest import approx
 
-from megatron_nvfp4._bundled_files import shipped_configs
 from megatron_nvfp4.cli import main
+from megatron_nvfp4.files.bundled import shipped_configs
 from megatron_nvfp4.study.simulate.config import load_simulation
 from megatron_nvfp4.study.simulate.measured_run import read_run
 from megatron_nvfp4.study.simulate.schedule import Schedule, play

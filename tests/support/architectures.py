@@ -2,8 +2,8 @@
 
 import torch
 
-from megatron_nvfp4.plugin.ranks import current_device
-from megatron_nvfp4.plugin.report import running_numerics
+from megatron_nvfp4.trainer.quantize.report import running_numerics
+from megatron_nvfp4.trainer.ranks import current_device
 
 SIZES = {
     "hidden_size": 64,

@@ -9,9 +9,9 @@ from megatron_nvfp4.models import describe_model
 from megatron_nvfp4.models.architecture import architecture_of
 from megatron_nvfp4.models.parallelism import Parallelism
 from megatron_nvfp4.models.weight_names import WeightNames
-from megatron_nvfp4.plugin.build import build_chunks
-from megatron_nvfp4.plugin.initial_weights import CheckpointWeights, fill_weights, random_weights
-from megatron_nvfp4.plugin.ranks import current_device, megatron_ranks
+from megatron_nvfp4.trainer.build.initial_weights import CheckpointWeights, fill_weights, random_weights
+from megatron_nvfp4.trainer.build.model import build_chunks
+from megatron_nvfp4.trainer.ranks import current_device, megatron_ranks
 
 _COMMON = {
     "vocab_size": 131,  # odd, so that tensor parallelism pads it

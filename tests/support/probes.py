@@ -2,9 +2,9 @@
 
 import torch
 
-from megatron_nvfp4.plugin.ranks import gather_from_all
-from megatron_nvfp4.plugin.shards import local_shards
-from megatron_nvfp4.plugin.weight_quantizer import packed_weights
+from megatron_nvfp4.trainer.quantize.weight_quantizer import packed_weights
+from megatron_nvfp4.trainer.ranks import gather_from_all
+from megatron_nvfp4.trainer.shards import local_shards
 
 EVERYTHING = """
 extends: nvfp4-rl

@@ -3,9 +3,9 @@
 import json
 
 from megatron_nvfp4.rl import loop
-from megatron_nvfp4.rl.config import load_run_config
-from megatron_nvfp4.rl.preflight import prepare_run
-from megatron_nvfp4.rl.rewards import register_reward
+from megatron_nvfp4.rl.setup.config import load_run_config
+from megatron_nvfp4.rl.setup.preflight import prepare_run
+from megatron_nvfp4.tasks.rewards import register_reward
 
 SHORT = [
     "steps=2",

@@ -8,7 +8,7 @@ from importlib import import_module
 from io import StringIO
 from pathlib import Path
 
-from megatron_nvfp4.plugin.notices import silence_upstream_notices
+from megatron_nvfp4.trainer.notices import silence_upstream_notices
 
 # No GPU, so that these tests are the same on every machine; and no threads, which a fork would lose.
 os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")

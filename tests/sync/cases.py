@@ -5,9 +5,9 @@ import json
 import torch
 from safetensors.torch import load_file, save_file
 
+from megatron_nvfp4.engines.base import Engine
 from megatron_nvfp4.models import describe_model
-from megatron_nvfp4.sync.engines.base import Engine
-from megatron_nvfp4.sync.layout import model_tensors
+from megatron_nvfp4.packing.modelopt import model_tensors
 
 
 def tensors_in(folder):

@@ -11,16 +11,16 @@ from safetensors.torch import load_file, save_file
 from megatron_nvfp4 import InputError, apply_recipe
 from megatron_nvfp4.models import describe_model, plan_model, read_model_config
 from megatron_nvfp4.models.planning import footprint
-from megatron_nvfp4.plugin.checkpoint import save_state
-from megatron_nvfp4.rl.config import Optimizer
-from megatron_nvfp4.rl.passes import MicroBatch
-from megatron_nvfp4.rl.trainer import Trainer
+from megatron_nvfp4.rl.learner.optimizer import Trainer
+from megatron_nvfp4.rl.learner.passes import MicroBatch
+from megatron_nvfp4.rl.setup.config import Optimizer
 from megatron_nvfp4.sync import WeightSync, export_checkpoint
+from megatron_nvfp4.trainer.checkpoint import save_state
 from tests.support.models import config_of, layout, megatron_model, save_hugging_face_model
 from tests.support.ranks import run_on_ranks
 from tests.sync.cases import Recorder, as_bytes, assert_same, tensors_in, write_recipe
 
-pytestmark = pytest.mark.filterwarnings("ignore::megatron_nvfp4.sync.export.ExportWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::megatron_nvfp4.checkpoints.export.ExportWarning")
 
 EVERY_LINEAR = "extends: nvfp4-w4a16\nrules: [{layers: 0-2, precision: nvfp4}]"
 # Family, recipe, ranks, layout, and settings of the Megatron model.

@@ -8,16 +8,19 @@ import pytest
 import torch
 
 from megatron_nvfp4 import apply_recipe
+from megatron_nvfp4.engines.http import Server
+from megatron_nvfp4.engines.sglang.broadcast import Broadcast
+from megatron_nvfp4.engines.sglang.tensors import Tensors
+from megatron_nvfp4.engines.vllm.nccl import Communicator
 from megatron_nvfp4.models import read_model_config
 from megatron_nvfp4.sync import WeightSync, export_checkpoint
-from megatron_nvfp4.sync.engines.nccl import Communicator
-from megatron_nvfp4.sync.engines.server import Server
-from megatron_nvfp4.sync.engines.sglang.broadcast import Broadcast
-from megatron_nvfp4.sync.engines.sglang.tensors import Tensors
 from tests.support.models import config_of, layout, megatron_model
 from tests.sync.cases import Recorder, as_bytes, assert_same, random_tensors, save, tensors_in
 
-pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::megatron_nvfp4.sync.export.ExportWarning")]
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.filterwarnings("ignore::megatron_nvfp4.checkpoints.export.ExportWarning"),
+]
 
 CONFIG = config_of("qwen3_moe")
 # As SGLang does, the reader finds the GPU by its UUID.

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from megatron_nvfp4 import InputError, RunError, apply_recipe
 from megatron_nvfp4.models import plan_model
 from megatron_nvfp4.sync import WeightSync
-from megatron_nvfp4.sync.packer import Packer
+from megatron_nvfp4.sync.gather import Packer
 from tests.support.models import config_of, layout, megatron_model
 from tests.support.ranks import run_on_ranks
 from tests.sync.cases import Recorder, assert_same

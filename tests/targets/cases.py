@@ -2,9 +2,9 @@ import json
 from dataclasses import asdict
 from functools import cache
 
+from megatron_nvfp4.audit import audit
+from megatron_nvfp4.audit.launch_files.launch_file import read_launch
 from megatron_nvfp4.models import describe_model, plan_model
-from megatron_nvfp4.targets.audit import audit
-from megatron_nvfp4.targets.audit.launch_file import read_launch
 from megatron_nvfp4.targets.checkpoint import checkpoint_metadata
 from megatron_nvfp4.targets.emit import emit
 from megatron_nvfp4.targets.settings import Request

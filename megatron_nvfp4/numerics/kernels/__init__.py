@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from megatron_nvfp4.numerics.formats import Format
+from megatron_nvfp4.formats import Format
 
 
 def empty_packed(like: Tensor, shape: Sequence[int], fmt: Format) -> tuple[Tensor, Tensor]:

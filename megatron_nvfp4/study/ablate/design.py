@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megatron_nvfp4._atomic_files import write_atomically
-from megatron_nvfp4._bundled_files import bundled_folder
 from megatron_nvfp4.errors import InputError
+from megatron_nvfp4.files.bundled import bundled_folder
+from megatron_nvfp4.files.document import Document, validate
+from megatron_nvfp4.files.writing import write_atomically
 from megatron_nvfp4.models.shapes import ModelShapes
 from megatron_nvfp4.recipe import PrecisionPlan
-from megatron_nvfp4.recipe.yaml_file import Document, validate
-from megatron_nvfp4.rl.config import RunConfig
-from megatron_nvfp4.rl.layout_check import check_layout
-from megatron_nvfp4.rl.preflight import with_absolute_paths
-from megatron_nvfp4.rl.run_folder import RunFolder, folder_name
+from megatron_nvfp4.rl.output.run_folder import RunFolder, folder_name
+from megatron_nvfp4.rl.setup.config import RunConfig
+from megatron_nvfp4.rl.setup.layout_check import check_layout
+from megatron_nvfp4.rl.setup.preflight import with_absolute_paths
 from megatron_nvfp4.study.ablate.stored import Manifest
 
 DEFAULT_SEEDS = 5

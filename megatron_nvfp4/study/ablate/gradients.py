@@ -8,15 +8,15 @@ from typing import Any
 import torch
 
 from megatron_nvfp4.models import plan_model
-from megatron_nvfp4.plugin.ranks import free_memory
 from megatron_nvfp4.recipe import Precision
-from megatron_nvfp4.rl import policies
-from megatron_nvfp4.rl.config import Asynchronous, Objective, RunConfig
-from megatron_nvfp4.rl.display import Display
+from megatron_nvfp4.rl.learner import policies
+from megatron_nvfp4.rl.learner.optimizer import Trainer
 from megatron_nvfp4.rl.loop import Loop
-from megatron_nvfp4.rl.preflight import Run
-from megatron_nvfp4.rl.trainer import Trainer
+from megatron_nvfp4.rl.output.display import Display
+from megatron_nvfp4.rl.setup.config import Asynchronous, Objective, RunConfig
+from megatron_nvfp4.rl.setup.run import Run
 from megatron_nvfp4.study.ablate.stored import BACKWARD_MODES, GradientAngles
+from megatron_nvfp4.trainer.ranks import free_memory
 
 
 def for_one_gradient(config: RunConfig) -> dict[str, Any]:

@@ -6,8 +6,8 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from megatron_nvfp4._figures import as_png
-from megatron_nvfp4.rl.plot import PANELS
+from megatron_nvfp4.files.figures import as_png
+from megatron_nvfp4.rl.output.plot import PANELS
 
 
 def plot_curves(report: dict[str, Any]) -> bytes:

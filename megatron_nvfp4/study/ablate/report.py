@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from megatron_nvfp4._atomic_files import write_atomically
+from megatron_nvfp4.files.writing import write_atomically
 from megatron_nvfp4.study.ablate.plot import plot_curves
 from megatron_nvfp4.study.ablate.stored import BACKWARD_MODES
 

@@ -8,20 +8,26 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megatron_nvfp4._atomic_files import write_atomically
 from megatron_nvfp4.errors import Diverged, RunError, Stopped
-from megatron_nvfp4.plugin.ranks import free_memory, gather_from_all, megatron_ranks, process_group
+from megatron_nvfp4.files.writing import write_atomically
 from megatron_nvfp4.rl import loop
-from megatron_nvfp4.rl.display import Display
-from megatron_nvfp4.rl.preflight import Run, prepare_run
-from megatron_nvfp4.rl.run_folder import RunFolder
+from megatron_nvfp4.rl.output.display import Display
+from megatron_nvfp4.rl.output.run_folder import RunFolder
+from megatron_nvfp4.rl.setup.preflight import prepare_run
+from megatron_nvfp4.rl.setup.run import Run
 from megatron_nvfp4.rl.stop_signals import deferred_stop
-from megatron_nvfp4.rl.together import on_first_rank
 from megatron_nvfp4.study.ablate.design import REFERENCE, Arm, Design
 from megatron_nvfp4.study.ablate.gradients import ReferenceGradient, for_one_gradient
 from megatron_nvfp4.study.ablate.report import write_report
 from megatron_nvfp4.study.ablate.start import Start, common_start
 from megatron_nvfp4.study.ablate.summary import SpikeRule, summarize
+from megatron_nvfp4.trainer.ranks import (
+    free_memory,
+    gather_from_all,
+    megatron_ranks,
+    on_first_rank,
+    process_group,
+)
 
 
 def run_ablation(design: Design, spikes: SpikeRule) -> dict[str, Any] | None:

@@ -5,15 +5,15 @@ from pathlib import Path
 
 from torch import Tensor
 
-from megatron_nvfp4.plugin.checkpoint import save_state
-from megatron_nvfp4.plugin.ranks import gather_from_all, megatron_ranks
-from megatron_nvfp4.rl import policies
-from megatron_nvfp4.rl.config import RunConfig
-from megatron_nvfp4.rl.display import Display
-from megatron_nvfp4.rl.preflight import Run, prepare_run
-from megatron_nvfp4.rl.run_folder import RunFolder
-from megatron_nvfp4.rl.together import on_first_rank
+from megatron_nvfp4.rl.learner import policies
+from megatron_nvfp4.rl.output.display import Display
+from megatron_nvfp4.rl.output.run_folder import RunFolder
+from megatron_nvfp4.rl.setup.config import RunConfig
+from megatron_nvfp4.rl.setup.preflight import prepare_run
+from megatron_nvfp4.rl.setup.run import Run
 from megatron_nvfp4.study.ablate.design import Arm, Design
+from megatron_nvfp4.trainer.checkpoint import save_state
+from megatron_nvfp4.trainer.ranks import gather_from_all, megatron_ranks, on_first_rank
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from typing import Any, Final, Self
 
 from pydantic import BaseModel, PositiveInt
 
-from megatron_nvfp4._atomic_files import write_atomically
-from megatron_nvfp4.recipe.text_file import read_versioned_json
-from megatron_nvfp4.recipe.yaml_file import Document, validate
+from megatron_nvfp4.files.document import Document, validate
+from megatron_nvfp4.files.text import read_versioned_json
+from megatron_nvfp4.files.writing import write_atomically
 
 FORMAT_VERSION = 1
 BACKWARD_MODES: Final = ("dequantized", "high_precision")

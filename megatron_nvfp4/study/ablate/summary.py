@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from megatron_nvfp4.rl.plot import PANELS
+from megatron_nvfp4.rl.output.plot import PANELS
 from megatron_nvfp4.study.ablate.design import Arm, Design
 from megatron_nvfp4.study.ablate.stored import FORMAT_VERSION, GradientAngles
 

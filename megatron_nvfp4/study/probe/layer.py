@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from megatron_nvfp4.formats import LinearNumerics
 from megatron_nvfp4.models.shapes import Linear, ModelShapes
 from megatron_nvfp4.numerics import NVFP4, QuantizedTensor
-from megatron_nvfp4.numerics.linear import LinearNumerics, swiglu_linear
-from megatron_nvfp4.plugin.formats import numerics_of
+from megatron_nvfp4.numerics.linear import swiglu_linear
 from megatron_nvfp4.study.probe.matrices import Matrices, Rounding
 from megatron_nvfp4.study.probe.variants import Form
 from megatron_nvfp4.study.probe.weights import Reader
@@ -133,13 +133,13 @@ class Layer:
     def run(self, hidden: Tensor, rotation: Any, form: Form, sampler: bool) -> tuple[Tensor, Tensor | None]:
         """The output for [windows, tokens, hidden], and each token's experts in ascending order."""
         call = self._call
-        call.numerics = {module: numerics_of(precision) for module, precision in form}
+        call.numerics = {module: precision.numerics for module, precision in form}
         call.decoding_steps = hidden.shape[1] if sampler else None
         out = self._module(hidden, position_embeddings=rotation, attention_mask=None, in_float32=sampler)
         return out, None if call.chosen is None else call.chosen.sort().values.short()
 
     def rounding(self, form: Form) -> Rounding:
-        formats = {module: numerics_of(precision).weights for module, precision in form}
+        formats = {module: precision.numerics.weights for module, precision in form}
         parts = (
             matrices.rounding(fmt) for matrices in self._matrices if (fmt := formats.get(matrices.module))
         )

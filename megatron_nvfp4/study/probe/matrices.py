@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from megatron_nvfp4.formats import Format
 from megatron_nvfp4.numerics import NVFP4, QuantizedTensor, minifloat
-from megatron_nvfp4.numerics.formats import Format
 from megatron_nvfp4.numerics.quantizer import quantize_experts
 
 

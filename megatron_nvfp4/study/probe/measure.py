@@ -10,7 +10,6 @@ from torch import Tensor
 
 from megatron_nvfp4.errors import InputError, RunError
 from megatron_nvfp4.models.planning import footprint
-from megatron_nvfp4.plugin.cpu import float32_products
 from megatron_nvfp4.study.probe.matrices import Rounding
 from megatron_nvfp4.study.probe.model import LayeredModel, transformers_config
 from megatron_nvfp4.study.probe.predictions import compare
@@ -19,6 +18,7 @@ from megatron_nvfp4.study.probe.sweeps import Track, reference_gradients, refere
 from megatron_nvfp4.study.probe.variants import UNQUANTIZED, Form, Variant
 from megatron_nvfp4.study.probe.weights import checkpoint_reader, random_reader, weights_folder
 from megatron_nvfp4.study.probe.windows import cut_windows
+from megatron_nvfp4.trainer.cpu import float32_products
 
 REPORT_VERSION = 1
 _FEWEST_SCORES = 3

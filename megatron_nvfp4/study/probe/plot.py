@@ -7,7 +7,7 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from megatron_nvfp4._figures import as_png
+from megatron_nvfp4.files.figures import as_png
 
 _OF_RECIPES = {"kl": "KL from BF16", "mismatch_kl": "KL between sampler and trainer"}
 _MARKERS = "os^vDx+"

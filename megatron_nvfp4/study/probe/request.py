@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from megatron_nvfp4.checkpoints.locate import named_checkpoint
 from megatron_nvfp4.errors import InputError
+from megatron_nvfp4.files.hub import has_weights
 from megatron_nvfp4.models import describe_model, plan_model
-from megatron_nvfp4.models.model_files import has_weights
 from megatron_nvfp4.models.shapes import ModelShapes
 from megatron_nvfp4.recipe import PrecisionPlan, load_recipe
-from megatron_nvfp4.recipe.record import named_checkpoint
 from megatron_nvfp4.study.probe.text import read_sample
 
 # Each is tested against transformers' forward pass of the whole model.

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_nvfp4.errors import InputError
-from megatron_nvfp4.recipe.text_file import read_text
+from megatron_nvfp4.files.text import read_text
 
 MAX_BYTES = 256 * 2**20
 _KEYS = ("text", "prompt", "messages")

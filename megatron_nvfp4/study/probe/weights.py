@@ -8,12 +8,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from megatron_nvfp4.checkpoints.hugging_face import HuggingFaceSource
 from megatron_nvfp4.errors import InputError
-from megatron_nvfp4.models.model_files import has_weights, model_folder
+from megatron_nvfp4.files.hub import has_weights, model_folder
 from megatron_nvfp4.models.shapes import EXPERT, ModelShapes
+from megatron_nvfp4.packing.modelopt import model_tensors
 from megatron_nvfp4.study.probe.request import ProbeWarning
-from megatron_nvfp4.sync.layout import model_tensors
-from megatron_nvfp4.sync.sources.hugging_face import HuggingFaceSource
 
 MAX_RANDOM_PARAMETERS = 100_000_000
 

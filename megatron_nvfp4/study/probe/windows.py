@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from megatron_nvfp4.errors import InputError
-from megatron_nvfp4.rl.tokenizers import has_tokenizer, load_tokenizer
 from megatron_nvfp4.study.probe.request import ProbeWarning, Request
+from megatron_nvfp4.tasks.tokenizers import has_tokenizer, load_tokenizer
 
 DEFAULT_TOKENS = 384
 # A model without a tokenizer reads bytes, as in `train`, unless it plainly was not made for that.

@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from megatron_nvfp4.recipe.settings_file import Section
-from megatron_nvfp4.recipe.yaml_file import Document
+from megatron_nvfp4.files.document import Document
+from megatron_nvfp4.files.settings import Section
 
 # The bounds keep every product of these finite and above zero.
 _Rate = Annotated[float, Field(ge=1e-6, le=1e9)]

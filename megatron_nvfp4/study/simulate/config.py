@@ -7,18 +7,19 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, model_validator
 
-from megatron_nvfp4._bundled_files import shipped_configs
 from megatron_nvfp4.errors import InputError
-from megatron_nvfp4.recipe.inheritance import locate_file, read_chain
-from megatron_nvfp4.recipe.settings_file import (
+from megatron_nvfp4.files.bundled import shipped_configs
+from megatron_nvfp4.files.document import Document, validate
+from megatron_nvfp4.files.settings import (
     AnyCase,
     FirstVersion,
     Section,
     anchor_paths,
     command_line_changes,
+    locate_file,
+    read_chain,
 )
-from megatron_nvfp4.recipe.yaml_file import Document, validate
-from megatron_nvfp4.rl.config import MAX_STALENESS
+from megatron_nvfp4.rl.setup.config import MAX_STALENESS
 from megatron_nvfp4.study.simulate.assumptions import Assumptions, with_sources
 from megatron_nvfp4.study.simulate.schedule import Schedule
 

@@ -10,11 +10,11 @@ from typing import Annotated
 from pydantic import BaseModel, ConfigDict, Field
 
 from megatron_nvfp4.errors import InputError
+from megatron_nvfp4.files.document import Document, validate
+from megatron_nvfp4.files.text import MAX_JSON_BYTES, read_text
 from megatron_nvfp4.recipe import Recipe, load_recipe
-from megatron_nvfp4.recipe.text_file import MAX_JSON_BYTES, read_text
-from megatron_nvfp4.recipe.yaml_file import Document, validate
-from megatron_nvfp4.rl.config import RunConfig, load_run_config
-from megatron_nvfp4.rl.run_folder import RunFolder
+from megatron_nvfp4.rl.output.run_folder import RunFolder
+from megatron_nvfp4.rl.setup.config import RunConfig, load_run_config
 from megatron_nvfp4.study.simulate.costs import Timings
 from megatron_nvfp4.study.simulate.schedule import Batch, rescored_at
 

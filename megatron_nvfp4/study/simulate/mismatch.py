@@ -10,9 +10,9 @@ from typing import Literal, NamedTuple
 from pydantic import BaseModel, ConfigDict
 
 from megatron_nvfp4.errors import InputError
+from megatron_nvfp4.files.document import Document, validate
+from megatron_nvfp4.files.text import read_json_object
 from megatron_nvfp4.recipe import Recipe
-from megatron_nvfp4.recipe.text_file import read_json_object
-from megatron_nvfp4.recipe.yaml_file import Document, validate
 from megatron_nvfp4.study.simulate.config import Metric
 from megatron_nvfp4.study.simulate.measured_run import Measure, MeasuredRun, read_run
 

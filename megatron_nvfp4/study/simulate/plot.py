@@ -4,7 +4,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from megatron_nvfp4._figures import as_png
+from megatron_nvfp4.files.figures import as_png
 from megatron_nvfp4.study.simulate.report import describe, heading
 from megatron_nvfp4.study.simulate.schedule import play, repeated
 from megatron_nvfp4.study.simulate.sweep import Estimate, Sweep

@@ -9,9 +9,8 @@ from transformer_engine.common.recipe import MXFP8BlockScaling, NVFP4BlockScalin
 
 from megatron_nvfp4 import InputError, RunError, apply_recipe
 from megatron_nvfp4.numerics import MXFP8, NVFP4
-from megatron_nvfp4.plugin.formats import numerics_of
-from megatron_nvfp4.plugin.sites import find_sites, weights_of
 from megatron_nvfp4.recipe.loading import shipped_recipes
+from megatron_nvfp4.trainer.sites import find_sites, weights_of
 from tests.interop.te.without_gpu import CAPABILITY, PRODUCTS, format_of
 from tests.support.models import config_of, megatron_model
 
@@ -53,7 +52,7 @@ def assert_follows_plan(model, plan):
     assert len(products) == 4 * 2 + 2 + 3 * (2 + 2 * 4)
     for site, product in products:
         precision = plan.precision(site.position.index, site.module)
-        planned = numerics_of(precision)
+        planned = precision.numerics
         formats = [format_of(quantizer) for quantizer in product.quantizers]
         for got, wanted in zip(formats, (planned.weights, planned.activations), strict=True):
             # Fast error is no field of a quantizer: TE's kernels read a variable.

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from megatron_nvfp4 import InputError, apply_recipe
-from megatron_nvfp4.plugin.checkpoint import load_state, save_state
-from megatron_nvfp4.plugin.ranks import process_group
-from megatron_nvfp4.plugin.report import running_numerics
-from megatron_nvfp4.plugin.sites import find_sites
+from megatron_nvfp4.trainer.checkpoint import load_state, save_state
+from megatron_nvfp4.trainer.quantize.report import running_numerics
+from megatron_nvfp4.trainer.ranks import process_group
+from megatron_nvfp4.trainer.sites import find_sites
 from tests.interop.te.without_gpu import blackwell
 from tests.support.models import config_of, megatron_model
 from tests.support.probes import EVERYTHING, assert_same_linears, probe_linears

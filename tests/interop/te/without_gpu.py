@@ -17,9 +17,10 @@ from transformer_engine.pytorch.quantization import FP8GlobalStateManager
 from transformer_engine.pytorch.tensor.mxfp8_tensor import MXFP8Tensor
 from transformer_engine.pytorch.tensor.nvfp4_tensor import NVFP4Quantizer, NVFP4Tensor
 
+from megatron_nvfp4.formats import LinearNumerics
 from megatron_nvfp4.numerics import MXFP8, NVFP4, quantize
-from megatron_nvfp4.numerics.linear import LinearNumerics, linear
-from megatron_nvfp4.plugin.spec import CausalAttention
+from megatron_nvfp4.numerics.linear import linear
+from megatron_nvfp4.trainer.build.spec import CausalAttention
 from tests.support.models import layout
 
 CAPABILITY = SimpleNamespace(major=10, minor=0, multi_processor_count=148)

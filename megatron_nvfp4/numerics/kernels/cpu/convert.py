@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from megatron_nvfp4.formats import MXFP8, NVFP4, Format
 from megatron_nvfp4.numerics import reference
-from megatron_nvfp4.numerics.formats import MXFP8, NVFP4, Format
 from megatron_nvfp4.numerics.kernels import empty_packed
 from megatron_nvfp4.numerics.kernels.cpu import loops
 from megatron_nvfp4.numerics.kernels.cpu.threads import split

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from megatron_nvfp4.errors import InputError
+from megatron_nvfp4.formats import Format
 from megatron_nvfp4.numerics import reference
-from megatron_nvfp4.numerics.formats import Format
 from megatron_nvfp4.numerics.kernels.cpu.convert import widen
 
 

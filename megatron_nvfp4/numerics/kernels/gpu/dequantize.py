@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megatron_nvfp4.numerics.formats import MXFP8, Format
+from megatron_nvfp4.formats import MXFP8, Format
 from megatron_nvfp4.numerics.kernels.gpu import minifloat
 from megatron_nvfp4.numerics.kernels.gpu.memory import dense, optional_dense
 

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from megatron_nvfp4.numerics.formats import Format
+from megatron_nvfp4.formats import Format
 from megatron_nvfp4.numerics.kernels.gpu import minifloat
 from megatron_nvfp4.numerics.kernels.gpu.memory import dense, optional_dense
 from megatron_nvfp4.numerics.kernels.gpu.outer_scales import apply_outer_scales

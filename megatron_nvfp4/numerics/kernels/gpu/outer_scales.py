@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from megatron_nvfp4.numerics.formats import NVFP4, Format
+from megatron_nvfp4.formats import NVFP4, Format
 
 
 def scale_settings(x_format: Format | None, fmt: Format | None) -> tuple[float, bool]:

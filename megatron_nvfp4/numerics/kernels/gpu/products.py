@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from megatron_nvfp4.numerics.formats import NVFP4, Format
+from megatron_nvfp4.formats import NVFP4, Format
 from megatron_nvfp4.numerics.kernels.gpu.dequantize import widen
 from megatron_nvfp4.numerics.kernels.gpu.narrow_product import narrow_product
 from megatron_nvfp4.numerics.kernels.gpu.outer_product import outer_product

@@ -4,8 +4,8 @@ import torch
 import triton
 from torch import Tensor
 
+from megatron_nvfp4.formats import MXFP8, NVFP4, Format
 from megatron_nvfp4.numerics import reference
-from megatron_nvfp4.numerics.formats import MXFP8, NVFP4, Format
 from megatron_nvfp4.numerics.kernels import empty_packed
 from megatron_nvfp4.numerics.kernels.gpu import nvfp4_block
 from megatron_nvfp4.numerics.kernels.gpu.activation import swiglu

@@ -1,0 +1,124 @@
+"""A checkpoint as a party of the audit, and the faults that it can have on its own."""
+
+from megatron_nvfp4.audit.checkpoint_config import Checkpoint, Declaration
+from megatron_nvfp4.audit.checkpoint_tensors import StoredTensors
+from megatron_nvfp4.audit.report import Report
+from megatron_nvfp4.audit.side import Side, audited_linears, describe_linears, weight_settings
+from megatron_nvfp4.models.shapes import ModelShapes
+
+
+def checkpoint_side(checkpoint: Checkpoint, engine: str, shapes: ModelShapes, report: Report) -> Side:
+    side = Side(name="the checkpoint")
+    declaration = checkpoint.declaration
+    if declaration is None:
+        side.formats = dict.fromkeys(audited_linears(shapes), "bf16")
+        return side
+    side.formats = declaration.formats(shapes, engine)
+    if side.formats is None:
+        report.warning(
+            "checkpoint-layout",
+            f"The checkpoint's layout is '{declaration.quant_method}', so its layers were not checked. "
+            "Export one in the ModelOpt layout.",
+        )
+        return side
+    _report_exclusions(declaration, shapes, report)
+    block = {"NVFP4": 16, "W4A16_NVFP4": 16, "MXFP8": 32}.get(declaration.algorithm)
+    if block and declaration.group_size not in (None, block):
+        report.error(
+            "group-size",
+            f"The checkpoint's group_size is {declaration.group_size}, but {declaration.algorithm} has a "
+            f"scale for each {block} values, so engines would misread it. Export again.",
+        )
+    if checkpoint.recipe:
+        used = {rule.precision for rule in checkpoint.recipe.rules}
+        origin = f"exported under {checkpoint.recipe.name}"
+        side.quantizers = [
+            weight_settings(precision, origin)
+            for precision in checkpoint.recipe.precisions
+            if precision in used and precision.format == "nvfp4"
+        ]
+    elif side.uses("nvfp4"):
+        report.note("The checkpoint does not record how its weights were quantized (blocks, 4/6).")
+    return side
+
+
+def check_contents(
+    checkpoint: Checkpoint,
+    stored: Side,
+    others: list[Side],
+    shapes: ModelShapes,
+    report: Report,
+    *,
+    thorough: bool,
+) -> None:
+    tensors = StoredTensors(checkpoint.folder) if checkpoint.folder else None
+    if not tensors:
+        report.note("The checkpoint's tensors were not checked: give its folder, with the safetensors files.")
+    elif stored.formats:
+        tensors.check(stored.formats, shapes, report, thorough=thorough)
+    if checkpoint.declaration:
+        _report_label(checkpoint, checkpoint.declaration, tensors, others, shapes, report)
+
+
+def _report_label(
+    checkpoint: Checkpoint,
+    declaration: Declaration,
+    tensors: StoredTensors | None,
+    others: list[Side],
+    shapes: ModelShapes,
+    report: Report,
+) -> None:
+    wanted = {
+        side.name: setting.value
+        for side in others
+        for quantizer in side.quantizers
+        if (setting := quantizer.get("activation scales"))
+    }
+    algorithms = declaration.expert_algorithms(shapes)
+    if "W4A16_NVFP4" in algorithms:
+        quantizing = [name for name, value in wanted.items() if value != "bf16"]
+        if quantizing:
+            report.error(
+                "checkpoint-label",
+                f"The checkpoint is labelled weights-only (W4A16_NVFP4), but activations are 4-bit in "
+                f"{' and '.join(quantizing)}. Export it under the recipe that you train with.",
+            )
+    if "NVFP4" not in algorithms:
+        return
+    evidence = None
+    groups = (declaration.config_groups or {}).values()
+    if checkpoint.recipe and {precision.activations for precision in checkpoint.recipe.precisions} == {
+        "bf16"
+    }:
+        evidence = f"it was exported under {checkpoint.recipe.name}"
+    elif groups and not any(group.input_activations for group in groups):
+        evidence = "its config_groups have no input_activations"
+    elif "bf16" in wanted.values() and wanted.get("the sampler") != "bf16":
+        evidence = f"activations are BF16 in {next(name for name in wanted if wanted[name] == 'bf16')}"
+    elif (
+        tensors and not tensors.has_suffix(".input_scale") and not {"per_token", "bf16"} & {*wanted.values()}
+    ):
+        evidence = "it has no input_scale tensors, which only per-token scales can do without"
+    if evidence:
+        report.error(
+            "checkpoint-label",
+            f"The checkpoint is labelled W4A4 (quant_algo NVFP4), but looks weights-only: {evidence}. "
+            "Engines would quantize activations that training never did. Label it W4A16_NVFP4.",
+        )
+
+
+def _report_exclusions(declaration: Declaration, shapes: ModelShapes, report: Report) -> None:
+    if patterns := [entry for entry in declaration.excluded or [] if entry.startswith("re:")]:
+        report.warning(
+            "exclusions",
+            f"The exclusion '{patterns[0]}' is a regular expression, which neither engine's ModelOpt parser "
+            "understands, so it spares nothing. List full module names.",
+        )
+    in_sglang, in_vllm = (declaration.formats(shapes, engine) or {} for engine in ("sglang", "vllm"))
+    if differing := [linear for linear in in_sglang if in_sglang[linear] != in_vllm[linear]]:
+        report.warning(
+            "exclusions",
+            "SGLang and vLLM read the checkpoint's exclusions differently for "
+            f"{describe_linears(differing, shapes)}. SGLang needs the experts' whole name, and vLLM takes "
+            "any substring. List full module names, such as model.layers.2.mlp.experts.",
+        )

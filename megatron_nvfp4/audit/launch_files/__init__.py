@@ -1,0 +1,1 @@
+"""Reads variables and flags from shell scripts, env files and Python scripts."""

@@ -1,0 +1,92 @@
+"""Reads variables and flags from what users have: shell lines, `env` output, `emit`'s JSON or Python."""
+
+import json
+import re
+import shlex
+from collections.abc import Iterator
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from megatron_nvfp4.audit.launch import Launch
+from megatron_nvfp4.audit.launch_files.python_script import read_python_script
+from megatron_nvfp4.audit.launch_files.shell_script import MAX_BYTES, ShellReader
+from megatron_nvfp4.errors import InputError
+from megatron_nvfp4.files.document import Document
+from megatron_nvfp4.files.settings import MAX_CHAIN
+from megatron_nvfp4.files.text import read_text
+from megatron_nvfp4.files.yaml import read_yaml
+
+
+def read_launch(path: Path | None, flags: str | None) -> Launch | None:
+    """One side's launch, from a file, from flags typed as one string, or from both."""
+    if path is None and flags is None:
+        return None
+    launch = Launch(source="the flags") if path is None else _read_file(path)
+    try:
+        words = shlex.split(flags or "")
+    except ValueError as error:
+        raise InputError(f"Cannot split the flags {flags!r}: {error}.") from None
+    if words and not any(word.startswith("-") or "=" in word for word in words):
+        raise InputError(f"{flags!r} holds no flags. A file belongs in --trainer-env or --rollout-env.")
+    launch.words += words
+    return launch
+
+
+def _read_file(path: Path) -> Launch:
+    text = read_text(path, MAX_BYTES)
+    launch = Launch(source=str(path), folder=path.parent)
+    if path.suffix == ".py":
+        read_python_script(text, launch)
+    elif text.lstrip().startswith("{"):
+        _read_json(text, launch)
+    elif re.search(r"^(policy|defaults):", text, re.MULTILINE):
+        launch.env = {}
+        launch.words = list(_overrides(_nemo_config(path, []).data, ""))
+    else:
+        # `env -0` ends each entry with a zero byte.
+        ShellReader(launch).read(text.replace("\0", "\n"))
+    return launch
+
+
+def _nemo_config(path: Path, seen: list[Path]) -> Document:
+    """With what it inherits through `defaults`."""
+    if len(seen) >= MAX_CHAIN:
+        raise InputError(
+            f"{seen[0]} inherits from more than {MAX_CHAIN} files, or from itself. Check 'defaults'."
+        )
+    seen.append(path)
+    document = read_yaml(path, allow_blank_values=True)
+    parents = document.data.get("defaults") or []
+    bases = [
+        _nemo_config(path.parent / str(name), seen)
+        for name in (parents if isinstance(parents, list) else [parents])
+    ]
+    return reduce(Document.merged, [*bases, document])
+
+
+def _overrides(content: Any, key: str) -> Iterator[str]:
+    """A NeMo-RL config, as the overrides that would set the same keys."""
+    if isinstance(content, dict):
+        for name, value in content.items():
+            yield from _overrides(value, f"{key}.{name}".lstrip("."))
+    elif content is not None:
+        yield f"{key}={content}"
+
+
+def _read_json(text: str, launch: Launch) -> None:
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{launch.source}: not valid JSON: {error}.") from None
+    # `emit --json`, Ray's runtime environment, or a plain mapping of variables.
+    env = content.get("env", content.get("env_vars", content))
+    args, files = content.get("args", []), content.get("files", {})
+    plain = isinstance(env, dict) and not any(isinstance(value, dict | list) for value in env.values())
+    if not (plain and isinstance(args, list) and isinstance(files, dict)):
+        raise InputError(
+            f'{launch.source}: expected {{"env": {{...}}, "args": [...]}}, or variables and values.'
+        )
+    launch.env = {name: str(value) for name, value in env.items()}
+    launch.words = list(map(str, args))
+    launch.files = {name: str(text) for name, text in files.items()}

@@ -1,0 +1,182 @@
+"""What SGLang or vLLM would compute."""
+
+import json
+
+from megatron_nvfp4.audit.launch import Launch
+from megatron_nvfp4.audit.report import Report
+from megatron_nvfp4.audit.side import Formats, Setting, Settings, Side, audited_linears, weight_settings
+from megatron_nvfp4.audit.variables import Variables
+from megatron_nvfp4.errors import InputError, suggest
+from megatron_nvfp4.models.shapes import ModelShapes
+from megatron_nvfp4.recipe import Precision
+from megatron_nvfp4.targets import flashinfer, sglang
+from megatron_nvfp4.targets.exclusions import Exclusions
+from megatron_nvfp4.targets.settings import ENGINE_VARIABLE
+
+_ENGINES = ("sglang", "vllm")
+_SGLANG_FLAGS = ("--moe-runner-backend", "--tp-size", "--tp", "--ep-size", "--model-path")
+_VLLM_FLAGS = ("--moe-backend", "--quantization-config", "--enable-expert-parallel")
+_COMMON_FLAGS = ("--quantization", "--kv-cache-dtype", "--tensor-parallel-size", "--dtype")
+
+
+class Sampler:
+    def __init__(self, launch: Launch, shapes: ModelShapes, report: Report) -> None:
+        self.launch, self.shapes, self.report = launch, shapes, report
+        self.env = launch.env or {}
+        self.variables = Variables(self.env, report)
+        self.variables.report_misspellings()
+        command = _engine_in_command(launch)
+        self.flags_known = command is not None or launch.has(*_SGLANG_FLAGS, *_VLLM_FLAGS, *_COMMON_FLAGS)
+        self.engine = self._engine(command)
+        self.method = launch.choice("--quantization")
+        self.backend = launch.choice("--moe-runner-backend", "--moe-backend") or "auto"
+        if not self.flags_known and sglang.ONLINE_IGNORED in self.env:
+            self.method = "nvfp4_online"
+            report.note(f"{sglang.ONLINE_IGNORED} is set, so the sampler is taken to use nvfp4_online.")
+        self.online = self.method in ("nvfp4_online", "nvfp4_per_token")
+
+    def side(self, *, nvfp4: bool, weights_only_label: bool, weights_known: bool, has_trainer: bool) -> Side:
+        side = Side(name="the sampler", expert_shards=self._expert_shards())
+        if not (nvfp4 or self.online):
+            return side
+        activations = self._activations(weights_only_label)
+        settings = {"activation scales": activations} if activations else {}
+        if self.launch.env is not None and not (activations and activations.value == "bf16"):
+            settings |= self._flashinfer()
+        if self.online:
+            side.formats = self._online_formats()
+            search = sglang.ONLINE_WEIGHTS if self.method == "nvfp4_online" else None
+            fixed = Precision(name="", format="nvfp4", weight_four_over_six=search)
+            # Serving a finished model this way is a choice; sampling for a trainer is a disagreement.
+            settings |= weight_settings(
+                fixed, f"fixed by {self.method}", certain=has_trainer and self.flags_known
+            )
+            if self.method == "nvfp4_online":
+                self.report.warning("online-rounding", sglang.ONLINE_ROUNDING_WARNING)
+        elif not weights_known:
+            settings["weight blocks"] = Setting("1x16", "all that FlashInfer and miles' sync write")
+        side.quantizers.append(settings)
+        return side
+
+    def _engine(self, command: str | None) -> str:
+        if named := self.env.get(ENGINE_VARIABLE, "").lower():
+            if named not in _ENGINES:
+                raise InputError(
+                    f"{self.launch.source}: {ENGINE_VARIABLE} is '{named}'. {suggest(named, _ENGINES)}"
+                )
+            return named
+        if command or self.launch.has(*_SGLANG_FLAGS, *_VLLM_FLAGS):
+            return command or ("vllm" if self.launch.has(*_VLLM_FLAGS) else "sglang")
+        prefixes = {name.partition("_")[0] for name in self.env}
+        if "SGLANG" not in prefixes and "VLLM" not in prefixes:
+            self.report.note(f"The sampler is taken to be SGLang. For vLLM, add {ENGINE_VARIABLE}=vllm.")
+        return "vllm" if "VLLM" in prefixes and "SGLANG" not in prefixes else "sglang"
+
+    def _activations(self, weights_only_label: bool) -> Setting | None:
+        if self.backend == "marlin":
+            return Setting("bf16", "the marlin back end ignores activation settings")
+        if self.engine == "vllm":
+            if not self.flags_known:
+                return None
+            if any("nvfp4_per_token" in word for word in self.launch.words):
+                return Setting("per_token", "nvfp4_per_token")
+            override = """--quantization-config '{"moe": {"activation": "nvfp4_per_token"}}'"""
+            value = "bf16" if weights_only_label else "per_tensor"
+            return Setting(value, "no nvfp4_per_token override", {"per_token": override})
+        if self.launch.env is None:
+            return Setting("per_token", "nvfp4_online") if self.online else None
+        honours_16_bits = not self.flags_known or self.backend in ("flashinfer_cutedsl", "flashinfer_megamoe")
+        if self.variables.sglang_switch(sglang.WEIGHTS_ONLY) and honours_16_bits:
+            origin = self.variables.origin(sglang.WEIGHTS_ONLY)
+            return Setting("bf16", origin, {"per_token": f"{sglang.WEIGHTS_ONLY}=0"})
+        if self.online:
+            return Setting("per_token", "nvfp4_online")
+        if weights_only_label and self.backend == "auto":
+            return None  # it depends on the GPU
+        spellings = {
+            "per_token": f"{sglang.PER_TOKEN}=1",
+            "per_tensor": f"{sglang.PER_TOKEN}=0",
+            "bf16": f"{sglang.WEIGHTS_ONLY}=1 with --moe-runner-backend flashinfer_cutedsl",
+        }
+        per_token = self.variables.sglang_switch(sglang.PER_TOKEN)
+        return Setting(
+            "per_token" if per_token else "per_tensor", self.variables.origin(sglang.PER_TOKEN), spellings
+        )
+
+    def _flashinfer(self) -> Settings:
+        def switch(name: str, on: str = "on", off: str = "off") -> Setting:
+            value = on if self.variables.exactly_one(name, "FlashInfer") else off
+            return Setting(value, self.variables.origin(name), {on: f"{name}=1", off: f"{name}=0"})
+
+        settings = {
+            "activation 4/6": switch(flashinfer.FOUR_OVER_SIX),
+            # The CuTe DSL quantizer, which SGLang calls, ignores the TRTLLM_ spelling of this switch.
+            "quantizer fast math": switch(flashinfer.NO_FAST_MATH, on="off", off="on"),
+        }
+        if settings["activation 4/6"].value == "on":
+            name, modes = flashinfer.ERROR_MODE, ("MAE", "MSE")
+            mode = self.variables.one_of(name, modes, "MAE", "FlashInfer")
+            settings |= {
+                "activation 4/6 bound": switch(flashinfer.USE_256, "256", "448"),
+                "activation 4/6 error mode": Setting(
+                    mode, self.variables.origin(name), {each: f"{name}={each}" for each in modes}
+                ),
+                "activation 4/6 fast error": switch(flashinfer.FAST_ERROR),
+            }
+        return settings
+
+    def _online_formats(self) -> Formats | None:
+        if self.engine == "vllm":
+            spares, dense = Exclusions(self._vllm_ignore_list(), self.shapes).in_vllm, False
+        elif self.launch.env is None:
+            return None
+        else:
+            entries = [entry.strip() for entry in self.env.get(sglang.ONLINE_IGNORED, "").split(",")]
+            # SGLang calls every root `model`, and drops it from each entry.
+            paths = [
+                entry.removeprefix("model.")
+                for entry in entries
+                if entry and not entry.startswith("backbone.")
+            ]
+            spares, dense = (
+                Exclusions(paths, self.shapes).by_path,
+                self.variables.sglang_switch(sglang.ONLINE_DENSE),
+            )
+        return {
+            linear: "nvfp4"
+            if (linear.routed or (dense and linear.megatron_path)) and not spares(linear)
+            else "bf16"
+            for linear in audited_linears(self.shapes)
+        }
+
+    def _vllm_ignore_list(self) -> list[str]:
+        try:
+            return [
+                str(entry)
+                for entry in json.loads(self.launch.value("--quantization-config") or "{}").get("ignore", [])
+            ]
+        except (ValueError, AttributeError, TypeError):
+            raise InputError(f"{self.launch.source}: --quantization-config must be a JSON object.") from None
+
+    def _expert_shards(self) -> Setting | None:
+        if not self.flags_known:
+            return None
+        launch = self.launch
+        gpus = launch.number("--tp-size", "--tp", "--tensor-parallel-size", "-tp", default=1)
+        if self.engine == "vllm":
+            gpus *= launch.number("--data-parallel-size", "-dp", default=1)
+            shards = 1 if launch.has("--enable-expert-parallel", "-ep") else gpus
+            return Setting(str(shards), f"{gpus} GPUs", {"1": "--enable-expert-parallel"})
+        experts = launch.number("--ep-size", "--ep", "--expert-parallel-size", default=1)
+        if launch.choice("--moe-a2a-backend") not in (None, "none"):
+            experts = gpus
+        shards = max(gpus // experts // launch.number("--moe-dp-size", default=1), 1)
+        return Setting(str(shards), f"--tp-size {gpus}, --ep-size {experts}", {"1": f"--ep-size {gpus}"})
+
+
+def _engine_in_command(launch: Launch) -> str | None:
+    commands = {"sglang.launch_server": "sglang", "vllm.entrypoints.openai.api_server": "vllm"}
+    for word, following in zip(launch.words, [*launch.words[1:], ""], strict=False):
+        if word in commands or (word in _ENGINES and following == "serve"):
+            return commands.get(word, word)
+    return None

@@ -1,0 +1,1 @@
+"""Weights on disk: Hugging Face's and Megatron's checkpoints, and exports. Imports no Megatron."""

@@ -1,0 +1,183 @@
+"""Turns a checkpoint into the ModelOpt layout that SGLang and vLLM load, one matrix at a time."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from megatron_nvfp4.checkpoints.hugging_face import HuggingFaceSource
+from megatron_nvfp4.checkpoints.locate import Located, locate
+from megatron_nvfp4.checkpoints.megatron import MegatronSource
+from megatron_nvfp4.checkpoints.record import read_record, refuse_other_recipe
+from megatron_nvfp4.checkpoints.source import Source
+from megatron_nvfp4.checkpoints.writer import CheckpointWriter, describing_files, require_unused
+from megatron_nvfp4.errors import InputError
+from megatron_nvfp4.formats import Format
+from megatron_nvfp4.models import plan_model
+from megatron_nvfp4.models.planning import quantized_linears
+from megatron_nvfp4.models.shapes import EXPERT, Linear, ModelShapes
+from megatron_nvfp4.numerics import NVFP4, quantize
+from megatron_nvfp4.numerics.quantizer import FLOAT_TYPES
+from megatron_nvfp4.packing.modelopt import INPUT_SCALE, field_name, model_tensors, outer_scale, stored_fields
+from megatron_nvfp4.recipe import Precision, PrecisionPlan, Recipe, load_recipe
+from megatron_nvfp4.targets.engine import STATIC_SCALE_WARNING
+
+# What FlashInfer's TRT-LLM kernels need of an expert's input and of its inner width.
+_KERNEL_ALIGNMENT = {"input": 256, "inner": 64}
+
+
+class ExportWarning(UserWarning):
+    """The export is valid, but an engine may not serve it as the recipe says."""
+
+
+@dataclass(frozen=True)
+class _Job:
+    """Source tensors that share an outer scale, or a single one that stays as it is."""
+
+    names: tuple[str, ...]
+    format: Format | None = None
+
+
+def export_checkpoint(
+    model: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    recipe: str | os.PathLike[str] | Recipe | None = None,
+    *,
+    device: str = "auto",
+    shard_bytes: int = 256 * 2**20,
+    track: Callable[[range], Iterable[int]] = iter,
+) -> PrecisionPlan:
+    """Writes `model`, packed as `recipe` says, into the new folder `out`, and returns the plan.
+
+    Args:
+        model: a Hugging Face id or folder; or a folder of `train`, or one of its checkpoints.
+        recipe: left out, the one that a training checkpoint was trained under.
+        device: where to quantize. The bytes are the same everywhere.
+        track: wraps the loop over the work, to show progress.
+    """
+    loaded = None if recipe is None else load_recipe(recipe)
+    require_unused(Path(out))
+    chosen_device = _device(device)
+    located = locate(os.fspath(model))
+    plan, shapes = _plan(located, loaded), located.shapes
+    files = describing_files(plan, shapes)
+    open_source = MegatronSource if located.training_checkpoint else HuggingFaceSource
+    source: Source = open_source(located.weights_folder(), shapes)
+    companions = located.companion_files()
+    if companions is None:
+        message = "The model that the run began with was not found, so its tokenizer is left out. Copy it in."
+        warnings.warn(message, ExportWarning, stacklevel=2)
+    files = (companions or {}) | files
+    for caution in dict.fromkeys(_cautions(plan, shapes)):
+        warnings.warn(caution, ExportWarning, stacklevel=2)
+
+    jobs = [*_jobs(plan, shapes), *(_Job((name,)) for name in source.other_names())]
+    with closing(CheckpointWriter(Path(out))) as writer:
+        shard: dict[str, Tensor] = {}
+        size = 0
+        for index in track(range(len(jobs))):
+            for name, tensor in _convert(jobs[index], source, chosen_device):
+                shard[name], size = tensor, size + tensor.nbytes
+            if size >= shard_bytes or index == len(jobs) - 1:
+                writer.add_shard(shard)
+                shard, size = {}, 0
+        writer.commit(files)
+    return plan
+
+
+def _device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    present = ["cpu", *(["cuda"] if gpus else []), *gpus]
+    if name not in present:
+        raise InputError(f"There is no device '{name}' here. Choose from: auto, {', '.join(present)}.")
+    return torch.device(name)
+
+
+def _plan(located: Located, recipe: Recipe | None) -> PrecisionPlan:
+    checkpoint = located.training_checkpoint
+    record = read_record(checkpoint) if checkpoint else None
+    if recipe is None:
+        if record is None:
+            raise InputError(f"{located.model} does not say which recipe trained it. Name one with --recipe.")
+        recipe = record.recipe
+    plan = plan_model(recipe, located.shapes)
+    if checkpoint and record:
+        try:
+            refuse_other_recipe(checkpoint, plan)
+        except InputError:
+            warnings.warn(
+                f"{checkpoint} was trained under '{record.recipe.name}', and '{recipe.name}' computes "
+                "something else, so the export is not the policy that was trained.",
+                ExportWarning,
+                stacklevel=3,
+            )
+    return plan
+
+
+def _cautions(plan: PrecisionPlan, shapes: ModelShapes) -> Iterator[str]:
+    if any(linear.routed and linear.bias for linear in shapes.linears):
+        yield "The experts have biases. They are exported, but the engines' NVFP4 experts take none."
+    for linear, precision in quantized_linears(plan, shapes):
+        if precision.format == "nvfp4":
+            yield from _nvfp4_cautions(linear, precision)
+
+
+def _nvfp4_cautions(linear: Linear, precision: Precision) -> Iterator[str]:
+    if precision.activations == "per_tensor":
+        yield STATIC_SCALE_WARNING
+    if precision.activations == "per_token" and not linear.routed:
+        yield f"Engines have per-token scales for routed experts only; {linear.module} gets a fixed one."
+    if linear.module == "routed_experts.fc2":
+        for side, width in (("input", linear.rows), ("inner", linear.columns)):
+            if width % _KERNEL_ALIGNMENT[side]:
+                yield (
+                    f"The experts' {side} width {width} is not a multiple of {_KERNEL_ALIGNMENT[side]}, "
+                    "which FlashInfer's TRT-LLM kernels need. An engine will pad it or refuse it."
+                )
+
+
+def _jobs(plan: PrecisionPlan, shapes: ModelShapes) -> Iterator[_Job]:
+    fused: dict[tuple[str, str | None, Precision], list[str]] = {}
+    for linear, precision in quantized_linears(plan, shapes):
+        fused.setdefault((linear.engine_name, linear.module, precision), []).append(f"{linear.name}.weight")
+    packed = {
+        name: _Job(tuple(names), precision.numerics.weights)
+        for (*_, precision), names in fused.items()
+        for name in names
+    }
+    for job in dict.fromkeys(packed.get(name, _Job((name,))) for name, _ in model_tensors(shapes)):
+        for expert in range(shapes.experts if EXPERT in job.names[0] else 1):
+            yield _Job(tuple(name.replace(EXPERT, str(expert)) for name in job.names), job.format)
+
+
+def _convert(job: _Job, source: Source, device: torch.device) -> Iterator[tuple[str, Tensor]]:
+    if job.format is None:
+        yield job.names[0], _finite(job.names[0], source.read(job.names[0])).contiguous()
+        return
+    parts = [_finite(name, source.read(name).to(device)) for name in job.names]
+    packed = quantize(torch.cat(parts) if len(parts) > 1 else parts[0], job.format)
+    start = 0
+    for name, part in zip(job.names, parts, strict=True):
+        rows, start = slice(start, start + len(part)), start + len(part)
+        values = {"weight": packed.codes[rows], "weight_scale": packed.scales[rows]}
+        if isinstance(job.format, NVFP4) and packed.amax is not None:
+            values["weight_scale_2"] = outer_scale(packed.amax, job.format.ceiling)
+            values["input_scale"] = torch.tensor(INPUT_SCALE)
+        for field, stored in stored_fields(tuple(part.shape), job.format).items():
+            yield (
+                field_name(name, field),
+                values[field].to("cpu", copy=True).view(stored.dtype).view(stored.shape),
+            )
+
+
+def _finite(name: str, tensor: Tensor) -> Tensor:
+    if tensor.dtype in FLOAT_TYPES and tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
+        raise InputError(f"{name} holds NaN or Inf. Export an undamaged checkpoint.")
+    return tensor

@@ -1,0 +1,119 @@
+"""Works out what a MODEL argument names, and where its tokenizer lies."""
+
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from pathlib import Path
+
+import yaml
+
+from megatron_nvfp4.errors import InputError
+from megatron_nvfp4.files.hub import has_weights, model_folder
+from megatron_nvfp4.models import describe_model
+from megatron_nvfp4.models.shapes import ModelShapes
+
+LATEST_NAME = "latest_checkpointed_iteration.txt"
+
+# Tokenizer, chat template, generation settings, and the code that a config or tokenizer may name.
+_COMPANIONS = (
+    "tokenizer*",
+    "*.model",
+    "*.tiktoken",
+    "vocab.*",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.*",
+    "generation_config.json",
+    "*processor_config.json",
+    "configuration_*.py",
+    "modeling_*.py",
+    "tokenization_*.py",
+    "LICENSE*",
+)
+
+
+@dataclass(frozen=True)
+class Located:
+    model: str
+    shapes: ModelShapes
+    training_checkpoint: Path | None
+
+    def weights_folder(self) -> Path:
+        """Downloads them if need be."""
+        folder = self.training_checkpoint or model_folder(self.model)
+        if not (self.training_checkpoint or has_weights(folder)):
+            raise InputError(
+                f"{self.model} has no weights in safetensors format. Give a folder with model.safetensors or "
+                "its index, or a run's folder."
+            )
+        return folder
+
+    def companion_files(self) -> dict[str, bytes] | None:
+        """None if the model that a run began with cannot be found."""
+        checkpoint = self.training_checkpoint
+        folder = _starting_model(checkpoint) if checkpoint else model_folder(self.model)
+        if folder is None:
+            return None
+        wanted = (
+            path
+            for path in sorted(folder.iterdir())
+            if path.is_file() and any(fnmatch(path.name, pattern) for pattern in _COMPANIONS)
+        )
+        try:
+            return {path.name: path.read_bytes() for path in wanted}
+        except OSError as error:
+            raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
+
+
+def locate(model: str) -> Located:
+    """`model` may also be a run's folder, its checkpoints folder, or one checkpoint."""
+    path = Path(model).expanduser()
+    checkpoint = None
+    if path.is_dir() and not has_weights(path):
+        checkpoint = named_checkpoint(path)
+        if checkpoint is None and (path / "run.yaml").exists():
+            raise InputError(f"The run in {path} has saved no checkpoint yet. Let it reach one.")
+    if checkpoint and not (checkpoint / "config.json").exists():
+        raise InputError(
+            f"{checkpoint} is a Megatron checkpoint that `train` did not write, so it has no config.json. "
+            "Convert it to Hugging Face's format, and export that."
+        )
+    return Located(model, describe_model(checkpoint or model), checkpoint)
+
+
+def _starting_model(checkpoint: Path) -> Path | None:
+    """The folder of the model that the run began with, if it is on this machine."""
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        model = yaml.safe_load((checkpoint.resolve().parent.parent / "run.yaml").read_bytes())["model"]
+        if Path(model).exists():
+            return model_folder(model)
+        cached = try_to_load_from_cache(model, "config.json")
+    except (OSError, ValueError, LookupError, TypeError, yaml.YAMLError):
+        return None
+    return Path(cached).parent if isinstance(cached, str) else None
+
+
+def iteration_folder(root: Path, iteration: int) -> Path:
+    return root / f"iter_{iteration:07d}"
+
+
+def latest_checkpoint(root: Path) -> Path | None:
+    """Follows Megatron's marker file. A checkpoint's own folder stands for itself."""
+    if (root / "metadata.json").exists():
+        return root
+    if not (root / LATEST_NAME).exists():
+        return None
+    latest = (root / LATEST_NAME).read_text(errors="replace").strip()
+    folder = iteration_folder(root, int(latest)) if latest.isdecimal() else root / "release"
+    if not folder.is_dir():
+        raise InputError(
+            f"{root / LATEST_NAME} says '{latest[:20]}', but there is no {folder}. Correct that file."
+        )
+    return folder
+
+
+def named_checkpoint(path: Path) -> Path | None:
+    """The one that a user means by a run's folder, by its checkpoints folder, or by a checkpoint."""
+    return latest_checkpoint(path) or latest_checkpoint(path / "checkpoints")

@@ -1,0 +1,1 @@
+"""Clients of rollout engines, which take weight updates and generate. Imports no Megatron."""

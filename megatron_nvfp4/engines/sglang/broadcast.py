@@ -1,0 +1,117 @@
+"""Weights by broadcast: every rank of the server receives every bucket."""
+
+import socket
+import uuid
+from concurrent.futures import wait
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from megatron_nvfp4.engines.base import Manifest
+from megatron_nvfp4.engines.http import Server, in_background
+from megatron_nvfp4.engines.remote import CLEANUP_SECONDS
+from megatron_nvfp4.engines.sglang.transport import FLAT_BUCKET, Transport
+from megatron_nvfp4.errors import InputError, RunError
+from megatron_nvfp4.packing.buckets import FilledBucket
+
+
+class Broadcast(Transport):
+    """Over a process group of the sender and the server's ranks: NCCL, or gloo for a server on a CPU."""
+
+    def __init__(self, server: Server) -> None:
+        super().__init__(server)
+        self._name = ""
+        self._group: Any = None
+
+    def connect(self, settings: dict[str, Any], manifest: Manifest) -> None:
+        super().connect(settings, manifest)
+        if self._on_gpu and manifest.device.type != "cuda":
+            raise InputError(f"A broadcast to {self._server.name} needs a GPU here. Use the disk transport.")
+        if settings["pp_size"] > 1:
+            raise InputError(
+                f"{self._server.name} has pipeline stages, which take no broadcast. Use another transport."
+            )
+
+    def send(self, filled: FilledBucket) -> None:
+        if self._group is None:
+            self._form_group()
+        entries, group = self._entries(filled), self._group
+        data = filled.data if self._on_gpu else filled.data.cpu()
+        stream = torch.cuda.current_stream() if self._on_gpu else None
+        request = {
+            "names": [entry.name for entry in entries],
+            "dtypes": [str(entry.dtype).removeprefix("torch.") for entry in entries],
+            "shapes": [entry.shape for entry in entries],
+            "group_name": self._name,
+            **FLAT_BUCKET,
+        }
+
+        def broadcast() -> None:
+            if stream is not None:
+                torch.cuda.set_device(stream.device)
+                torch.cuda.set_stream(stream)
+            group.broadcast([data]).wait()
+
+        self._server.together(
+            "The broadcast to",
+            lambda: self._server.post("update_weights_from_distributed", request),
+            broadcast,
+        )
+
+    def drop(self) -> None:
+        if self._group is not None and self._on_gpu:
+            self._group.abort()  # or NCCL's watchdog would end this process
+        if self._name:
+            with suppress(InputError, RunError):
+                self._server.post("destroy_weights_update_group", {"group_name": self._name}, CLEANUP_SECONDS)
+        self._name, self._group = "", None
+
+    def _form_group(self) -> None:
+        self._name = f"megatron-nvfp4-{uuid.uuid4().hex[:12]}"
+        listener = _listen_towards(self._server)
+        host, port = listener.getsockname()[:2]
+        name, size, descriptor = self._name, 1 + self._ranks, listener.detach()
+        request = {
+            "master_address": host,
+            "master_port": port,
+            "rank_offset": 1,
+            "world_size": size,
+            "group_name": name,
+            "backend": "nccl" if self._on_gpu else "gloo",
+        }
+        timeout = timedelta(seconds=self._server.timeout)
+
+        def join() -> Any:
+            store: dist.Store = dist.TCPStore(host, port, size, True, timeout, master_listen_fd=descriptor)
+            for prefix in (name, f"{name}/", "cuda/" if self._on_gpu else "cpu/"):
+                store = dist.PrefixStore(prefix, store)
+            if not self._on_gpu:
+                return dist.ProcessGroupGloo(store, 0, size, timeout)
+            options = dist.ProcessGroupNCCL.Options()
+            options._timeout = 2 * timeout  # so that we abort the group before its watchdog does
+            return dist.ProcessGroupNCCL(store, 0, size, options)
+
+        # With NCCL the server may answer only during the first broadcast, so only a refusal is waited for.
+        asked = in_background(lambda: self._server.post("init_weights_update_group", request))
+        joined = in_background(join)
+
+        def joined_unless_refused() -> Any:
+            wait([asked, joined], return_when="FIRST_COMPLETED")
+            if asked.done():
+                asked.result()
+            return joined.result()
+
+        [self._group] = self._server.together("Forming a process group with", joined_unless_refused)
+
+
+def _listen_towards(server: Server) -> socket.socket:
+    """On the one address by which this machine reaches the server."""
+    family, kind, _, _, target = socket.getaddrinfo(
+        server.address.host, server.address.port or 80, type=socket.SOCK_DGRAM
+    )[0]
+    with socket.socket(family, kind) as route:
+        route.connect(target)  # sends nothing
+        return socket.create_server((route.getsockname()[0], 0), family=family)

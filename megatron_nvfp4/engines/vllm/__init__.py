@@ -1,0 +1,1 @@
+"""vLLM's weight-update protocol."""

@@ -1,0 +1,139 @@
+"""vLLM's server, through its NCCL weight transfer with packed buffers."""
+
+import base64
+from contextlib import suppress
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from megatron_nvfp4.engines.base import Manifest, Probe
+from megatron_nvfp4.engines.http import Refusal, Server
+from megatron_nvfp4.engines.remote import CLEANUP_SECONDS, PROBE_TOLERANCE, RemoteEngine, choose
+from megatron_nvfp4.engines.vllm.nccl import Communicator
+from megatron_nvfp4.errors import InputError
+from megatron_nvfp4.packing.buckets import Bucket, FilledBucket
+
+# vLLM starts every tensor of a packed buffer on a multiple of this.
+_ALIGNMENT = 16
+
+
+class VLLMEngine(RemoteEngine):
+    """A server that was started on an export of the same model and recipe, on other GPUs than the sender's.
+
+    It needs VLLM_SERVER_DEV_MODE=1 and `--weight-transfer-config '{"backend": "nccl"}'`. `check` is
+    `probe` or `none`, since it hashes repacked bytes. The other arguments are those of `SGLangEngine`.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        check: str = "probe",
+        probe_tolerance: float = PROBE_TOLERANCE,
+        sender: int | None = None,
+        timeout: float = 600,
+        start_timeout: float = 1800,
+    ) -> None:
+        super().__init__(Server("vLLM", url, timeout), sender, probe_tolerance, start_timeout)
+        self._check = choose("check", check, ("probe", "none"))
+        self._group: Communicator | None = None
+
+    def connect(self, manifest: Manifest) -> str:
+        try:
+            size = 1 + self._server.get("get_world_size")["world_size"]
+        except Refusal as refusal:
+            raise InputError(f"{refusal}. Start it with VLLM_SERVER_DEV_MODE=1.") from None
+        self.close()
+        self._buffer = torch.empty(
+            max(map(_aligned_size, manifest.buckets)), dtype=torch.uint8, device=manifest.device
+        )
+        self._group = group = Communicator(size, manifest.device)
+        settings = {
+            "nccl_unique_id_b64": base64.b64encode(group.unique_id).decode(),
+            "rank_offset": 1,
+            "world_size": size,
+            "packed": True,
+            # Larger than any bucket, so that each is one broadcast.
+            "packed_buffer_size_bytes": len(self._buffer) + _ALIGNMENT,
+        }
+        self._server.together(
+            "Forming a communicator with",
+            lambda: self._server.post("init_weight_transfer_engine", {"init_info": settings}),
+            group.join,
+        )
+        return self._check
+
+    def begin(self) -> None:
+        self._pause()
+        try:
+            self._server.post("start_weight_update")
+        except Refusal:
+            # A sender that died has left its update open. All that it sent is about to be replaced.
+            with suppress(Refusal):
+                self._server.post("finish_weight_update")
+            self._server.post("start_weight_update")
+
+    def send(self, filled: FilledBucket) -> None:
+        entries, group, data = filled.bucket.entries, self._group, self._aligned(filled)
+        assert group is not None
+        update = {
+            "names": [entry.name for entry in entries],
+            "dtype_names": [str(entry.dtype).removeprefix("torch.") for entry in entries],
+            "shapes": [entry.shape for entry in entries],
+        }
+        self._server.together(
+            "The broadcast to",
+            lambda: self._server.post("update_weights", {"update_info": update}),
+            lambda: group.broadcast(data),
+        )
+
+    def finish(self, probe: Probe | None) -> float | None:
+        self._server.post("finish_weight_update")
+        if self._check != "probe" or probe is None:
+            return None
+        self._server.post("resume")
+        request = {"prompt": probe.sequences, "max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}
+        choices = sorted(
+            self._server.post("v1/completions", request)["choices"], key=lambda choice: choice["index"]
+        )
+        found = [
+            [
+                ranked[str(token)]["logprob"]
+                for token, ranked in zip(tokens[1:], choice["prompt_logprobs"][1:], strict=False)
+            ]
+            for tokens, choice in zip(probe.sequences, choices, strict=False)
+        ]
+        return probe.require_close(found, self._tolerance, self._server.name)
+
+    def publish(self, version: int) -> None:
+        self._server.post("update_weight_version", {"new_version": str(version)})
+        self._server.post("resume")
+
+    def halt(self) -> None:
+        self.close()  # first, to release workers that wait for a broadcast
+        self._pause(CLEANUP_SECONDS)
+
+    def close(self) -> None:
+        if self._group is not None:
+            self._group.abort()
+        self._group = None
+
+    def _pause(self, timeout: float | None = None) -> None:
+        self._server.post("pause?mode=abort", timeout=timeout)
+
+    def _aligned(self, filled: FilledBucket) -> Tensor:
+        """One strided copy for each run of equally long tensors."""
+        start = padding = 0
+        for size, same in groupby(filled.bucket.entries, lambda entry: entry.stop - entry.start):
+            run, padding = list(same), -size % _ALIGNMENT
+            rows = self._buffer[start : start + len(run) * (size + padding)].view(len(run), -1)
+            rows[:, :size] = filled.data[run[0].start : run[-1].stop].view(len(run), size)
+            start += rows.numel()
+        if self._buffer.is_cuda:
+            torch.cuda.current_stream().synchronize()
+        return self._buffer[: start - padding]
+
+
+def _aligned_size(bucket: Bucket) -> int:
+    return sum(entry.stop - entry.start + (entry.start - entry.stop) % _ALIGNMENT for entry in bucket.entries)

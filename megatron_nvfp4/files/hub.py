@@ -1,0 +1,61 @@
+"""Finds models and data sets, downloading those that are named by their Hugging Face id."""
+
+import re
+from pathlib import Path
+
+from megatron_nvfp4.errors import InputError
+
+_WANTED = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
+
+
+def model_folder(model: str) -> Path:
+    path = Path(model).expanduser()
+    if path.exists():
+        return path if path.is_dir() else path.parent
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(model, allow_patterns=_WANTED))
+    except Exception as error:  # the hub client passes on its HTTP library's own exceptions
+        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        raise InputError(
+            f"Cannot download '{model}': {reason}\nTry again, or give the path of a local copy."
+        ) from None
+
+
+def has_weights(folder: Path) -> bool:
+    return any((folder / name).exists() for name in ("model.safetensors", "model.safetensors.index.json"))
+
+
+def hub_file(prompts: str) -> tuple[str, str] | None:
+    """The data set and its file; None for a path."""
+    if not prompts.startswith("hf://"):
+        return None
+    if not (match := re.fullmatch(r"hf://datasets/([\w.-]+/[\w.-]+)/(.+)", prompts)):
+        raise InputError(f"prompts: write '{prompts}' like hf://datasets/OWNER/NAME/FILE.jsonl.")
+    return match[1], match[2]
+
+
+def prompts_file(prompts: str) -> Path:
+    if (place := hub_file(prompts)) is None:
+        return Path(prompts).expanduser()
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(*place, repo_type="dataset"))
+    except Exception as error:  # the hub client passes on its HTTP library's own exceptions
+        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        raise InputError(f"Cannot download {prompts}: {reason}\nGive the path of a local copy.") from None
+
+
+def download_config(hub_id: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(hub_id, "config.json"))
+    except Exception as error:  # the hub client passes on its HTTP library's own exceptions
+        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        raise InputError(
+            f"The model '{hub_id}' is no file or folder, and Hugging Face gave no config.json for it: "
+            f"{reason}\nCheck the name and your access (HF_TOKEN), or give the path of a local copy."
+        ) from None

@@ -1,0 +1,78 @@
+"""Modules that compute from packed weights, as a sampler holds them."""
+
+import torch
+from torch import Tensor, nn
+
+from megatron_nvfp4.errors import RunError
+from megatron_nvfp4.formats import NVFP4, LinearNumerics
+from megatron_nvfp4.numerics.experts import packed_expert_block
+from megatron_nvfp4.numerics.linear import packed_linear
+from megatron_nvfp4.numerics.quantizer import QuantizedTensor
+
+Value = Tensor | QuantizedTensor
+
+
+class Stack:
+    """Equally shaped matrices, in the form that their precision gives them."""
+
+    def __init__(
+        self, count: int, rows: int, columns: int, numerics: LinearNumerics, device: torch.device
+    ) -> None:
+        self.activations, self.rows = numerics.activations, rows
+        fmt = numerics.weights
+
+        def empty(width: int, dtype: torch.dtype = torch.uint8) -> Tensor:
+            return torch.empty(count, rows, width, dtype=dtype, device=device)
+
+        self.value: Value
+        if fmt is None:
+            self.value = empty(columns, torch.bfloat16)
+        elif isinstance(fmt, NVFP4):
+            amax = torch.empty(count, device=device)
+            self.value = QuantizedTensor(empty(columns // 2), empty(columns // fmt.block_size), amax, fmt)
+        else:
+            self.value = QuantizedTensor(empty(columns), empty(columns // fmt.block_size), None, fmt)
+
+    def load(self, value: Value, first_matrix: int = 0, first_row: int = 0) -> None:
+        if getattr(value, "format", None) != getattr(self.value, "format", None):
+            raise RunError("The sampler was sent a weight in another format than its plan gives it.")
+        matrices = slice(first_matrix, first_matrix + value.shape[0])
+        rows = slice(first_row, first_row + self.rows)
+        if isinstance(value, QuantizedTensor) and isinstance(self.value, QuantizedTensor):
+            self.value.codes[matrices] = value.codes[:, rows]
+            self.value.scales[matrices] = value.scales[:, rows]
+            if self.value.amax is not None and value.amax is not None:
+                self.value.amax[matrices] = value.amax
+        elif isinstance(value, Tensor) and isinstance(self.value, Tensor):
+            self.value[matrices] = value[:, rows]
+
+
+class PackedExperts(nn.Module):
+    last_chosen: Tensor
+
+    def __init__(self, fc1: Stack, fc2: Stack) -> None:
+        super().__init__()
+        self.fc1, self.fc2 = fc1, fc2
+
+    def forward(self, hidden: Tensor, chosen: Tensor, probs: Tensor) -> Tensor:
+        self.last_chosen = chosen
+        experts, order = chosen.flatten().sort(stable=True)
+        counts = experts.new_zeros(self.fc1.value.shape[0]).index_add_(0, experts, torch.ones_like(experts))
+        rows = hidden[order // chosen.shape[1]]
+        weights, activations = (self.fc1.value, self.fc2.value), (self.fc1.activations, self.fc2.activations)
+        out = packed_expert_block(rows, *weights, counts, probs.flatten()[order], *activations)
+        # Gathered rather than added in place, so that the sum's order is fixed.
+        return torch.empty_like(out).index_copy_(0, order, out).view(*chosen.shape, -1).sum(1)
+
+
+class PackedLinear(nn.Module):
+    def __init__(self, stack: Stack, bias: nn.Parameter | None) -> None:
+        super().__init__()
+        self.stack, self.bias = stack, bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        assert isinstance(self.stack.value, QuantizedTensor)
+        rows = x.flatten(0, -2)
+        counts = torch.full((1,), len(rows), device=x.device)
+        out = packed_linear(rows, self.stack.value, counts, self.stack.activations).view(*x.shape[:-1], -1)
+        return out if self.bias is None else out + self.bias

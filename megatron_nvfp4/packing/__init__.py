@@ -1,0 +1,1 @@
+"""Weights as bytes, for export and sync alike. Imports no Megatron."""

@@ -1,0 +1,61 @@
+"""The tensors that stand for a model in the ModelOpt layout. Export and sync both follow this."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from megatron_nvfp4.formats import Format
+from megatron_nvfp4.models.shapes import ModelShapes
+from megatron_nvfp4.numerics import NVFP4
+
+# Neutral: there is no calibration, and per-token scales are found at run time.
+INPUT_SCALE = 1.0
+
+
+class Stored(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def stored_fields(shape: tuple[int, ...], fmt: Format | None) -> dict[str, Stored]:
+    """What holds a weight of this shape, by the word that takes the place of `weight` in its name."""
+    if fmt is None:
+        return {"weight": Stored(torch.bfloat16, shape)}
+    rows, columns = shape
+    scales = (rows, columns // fmt.block_size)
+    if not isinstance(fmt, NVFP4):
+        return {"weight": Stored(torch.float8_e4m3fn, shape), "weight_scale": Stored(torch.uint8, scales)}
+    return {
+        "weight": Stored(torch.uint8, (rows, columns // 2)),
+        "weight_scale": Stored(torch.float8_e4m3fn, scales),
+        "weight_scale_2": Stored(torch.float32, ()),
+        "input_scale": Stored(torch.float32, ()),
+    }
+
+
+def field_name(name: str, field: str) -> str:
+    return name if field == "weight" else name.removesuffix("weight") + field
+
+
+def outer_scale(amax: Tensor, ceiling: Tensor | int) -> Tensor:
+    """`weight_scale_2`. It is 1 for a matrix of zeros, since engines take its reciprocal."""
+    # On a GPU, dividing by a plain number multiplies by its rounded reciprocal.
+    divisor = torch.as_tensor(ceiling, dtype=torch.float32, device=amax.device)
+    return torch.where(amax == 0, 1.0, amax / divisor)
+
+
+def model_tensors(shapes: ModelShapes) -> Iterator[tuple[str, tuple[int, ...]]]:
+    """Every tensor of the language model before packing. Names of routed experts hold `{expert}`."""
+    for linear in shapes.linears:
+        if not linear.mtp:
+            yield f"{linear.name}.weight", (linear.rows, linear.columns)
+            if linear.bias:
+                yield f"{linear.name}.bias", (linear.rows,)
+    yield from ((tensor.name, tensor.shape) for tensor in shapes.tensors if not tensor.mtp)

@@ -1,0 +1,1 @@
+"""Turns scored samples into an update of the weights."""

@@ -1,0 +1,92 @@
+"""One RL step's learning: from scored samples to updates."""
+
+from dataclasses import dataclass
+from itertools import batched
+from typing import Any
+
+import torch
+from megatron.core import parallel_state
+from torch import Tensor
+
+from megatron_nvfp4.rl.learner.objective import group_advantages, token_losses
+from megatron_nvfp4.rl.learner.optimizer import Trainer
+from megatron_nvfp4.rl.learner.passes import MicroBatch, Passes
+from megatron_nvfp4.rl.learner.routing_replay import padded_routes
+from megatron_nvfp4.rl.rollouts import Rollouts
+from megatron_nvfp4.rl.setup.config import RunConfig
+from megatron_nvfp4.sampler.types import Sample
+from megatron_nvfp4.trainer.ranks import current_device
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """A step's rollouts, with this replica's microbatches for each update."""
+
+    rollouts: Rollouts
+    updates: list[list[MicroBatch]]
+    groups_with_signal: int
+
+    @classmethod
+    def of(cls, rollouts: Rollouts, config: RunConfig) -> "Lesson":
+        """What an update covers does not depend on the layout."""
+        rewards = torch.tensor(rollouts.rewards).view(config.rollout.prompts_per_step, -1)
+        advantages = group_advantages(rewards)
+        pairs = zip(rollouts.samples, advantages.flatten().tolist(), strict=True)
+        updates = [
+            [
+                _micro_batch(part)
+                for part in batched(replica_share(list(update)), config.optimizer.micro_batch_size)
+            ]
+            for update in batched(pairs, len(rollouts.samples) // config.optimizer.updates_per_step)
+        ]
+        return cls(rollouts, updates, int(advantages.any(1).sum()))
+
+    @property
+    def batches(self) -> list[MicroBatch]:
+        return [batch for update in self.updates for batch in update]
+
+
+def learn(trainer: Trainer, reference: Passes | None, lesson: Lesson, config: RunConfig) -> dict[str, Any]:
+    """Makes the step's updates, and returns its metrics."""
+    if reference is not None:
+        reference.record_logprobs(lesson.updates, "reference")
+    if later := lesson.updates[1:]:  # the first update's own forward gives these
+        trainer.passes.record_logprobs(later, "before")
+
+    def losses(batch: MicroBatch, logprobs: Tensor) -> Tensor:
+        values = batch.per_token
+        return token_losses(
+            logprobs,
+            before=values.setdefault("before", logprobs.detach()),
+            sampler=values["sampler"],
+            advantages=values["advantages"],
+            reference=values.get("reference"),
+            settings=config.objective,
+        )
+
+    norms = [trainer.update(batches, losses) for batches in lesson.updates]
+    applied = [norm for norm in norms if norm is not None]
+    rollouts = lesson.rollouts
+    return {
+        "reward": sum(rollouts.rewards) / len(rollouts.rewards),
+        "grad_norm": sum(applied) / len(applied) if applied else None,
+        "skipped_updates": len(norms) - len(applied),
+        "groups_with_signal": lesson.groups_with_signal,
+        "response_tokens": sum(len(sample.response) for sample in rollouts.samples),
+    }
+
+
+def replica_share[T](items: list[T]) -> list[T]:
+    return items[parallel_state.get_data_parallel_rank() :: parallel_state.get_data_parallel_world_size()]
+
+
+def _micro_batch(part: tuple[tuple[Sample, float], ...]) -> MicroBatch:
+    batch = MicroBatch.of([(sample.prompt, sample.response) for sample, _ in part])
+    values = {
+        "sampler": [logprob for sample, _ in part for logprob in sample.logprobs],
+        "advantages": [advantage for sample, advantage in part for _ in sample.response],
+    }
+    batch.per_token |= {name: torch.tensor(flat, device=current_device()) for name, flat in values.items()}
+    if routes := [sample.routes for sample, _ in part if sample.routes is not None]:
+        batch.routes = padded_routes(routes, batch.inputs.shape[1]).to(current_device())
+    return batch

@@ -1,0 +1,94 @@
+"""Megatron's DDP and optimizer around a model, and one guarded update."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+
+from megatron_nvfp4.recipe.layer_selection import LayerSelection
+from megatron_nvfp4.rl.learner.passes import MicroBatch, Passes, TokenLosses
+from megatron_nvfp4.rl.setup.config import Optimizer
+from megatron_nvfp4.trainer.ranks import current_device
+from megatron_nvfp4.trainer.sites import layers_of
+
+
+class Trainer:
+    def __init__(self, chunks: list[Any], settings: Optimizer, vocab_size: int, temperature: float) -> None:
+        self._settings = settings
+        if settings.trainable_layers is not None:
+            _freeze_all_but(chunks, settings.trainable_layers)
+        config = chunks[0].config
+        ddp = DistributedDataParallelConfig(
+            grad_reduce_in_fp32=True,
+            use_distributed_optimizer=settings.distributed,
+            overlap_grad_reduce=settings.overlap_communication,
+            overlap_param_gather=settings.overlap_communication and settings.distributed,
+        )
+        self.chunks = [DistributedDataParallel(config, ddp, chunk) for chunk in chunks]
+        config.finalize_model_grads_func = finalize_model_grads
+        if settings.overlap_communication:
+            no_sync = [chunk.no_sync for chunk in self.chunks]
+            config.no_sync_func = no_sync if len(no_sync) > 1 else no_sync[0]
+        optimizer = OptimizerConfig(
+            optimizer=settings.name,
+            lr=settings.lr,
+            min_lr=0.0,
+            adam_beta1=settings.beta1,
+            adam_beta2=settings.beta2,
+            sgd_momentum=0.0,
+            weight_decay=settings.weight_decay,
+            clip_grad=settings.clip_grad,
+            bf16=True,
+            params_dtype=torch.bfloat16,
+            use_distributed_optimizer=settings.distributed,
+            overlap_param_gather=ddp.overlap_param_gather,
+        )
+        self.optimizer = get_megatron_optimizer(optimizer, self.chunks)
+        self.passes = Passes(self.chunks, vocab_size, temperature)
+
+    @property
+    def gradients(self) -> list[torch.Tensor]:
+        """This rank's flat buffers."""
+        return [
+            buffer.grad_data
+            for chunk in self.chunks
+            for buffer in chunk.buffers + chunk.expert_parallel_buffers
+        ]
+
+    def backward(self, batches: list[MicroBatch], token_losses: TokenLosses) -> list[torch.Tensor]:
+        for chunk in self.chunks:
+            chunk.zero_grad_buffer()
+        self.optimizer.zero_grad()
+        return self.passes.forward_backward(batches, token_losses)
+
+    def update(
+        self, batches: list[MicroBatch], token_losses: TokenLosses, lr_factor: float = 1.0
+    ) -> float | None:
+        """Returns the gradient's norm; or None, with nothing changed, if a loss or gradient is not finite."""
+        if not self._finite_everywhere(self.backward(batches, token_losses)):
+            return None
+        for group in self.optimizer.param_groups:
+            group["lr"] = self._settings.lr * lr_factor
+        _, grad_norm, _ = self.optimizer.step()
+        return float(grad_norm)
+
+    def _finite_everywhere(self, losses: list[torch.Tensor]) -> bool:
+        # Without a loss scaler Megatron's optimizer checks nothing, and would write NaN into every weight.
+        values = [*losses, *map(torch.linalg.vector_norm, self.gradients)]
+        faults = sum((~value.isfinite() for value in values), torch.zeros((), device=current_device()))
+        dist.all_reduce(faults)
+        return not faults.item()
+
+
+def _freeze_all_but(chunks: list[Any], selection: str) -> None:
+    trainable = LayerSelection.parse(selection).decoder_layers(chunks[0].config.num_layers)
+    for chunk in chunks:
+        chunk.requires_grad_(False)
+    for position, layer in layers_of(chunks):
+        layer.requires_grad_(position.index in trainable)

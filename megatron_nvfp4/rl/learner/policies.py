@@ -1,0 +1,103 @@
+"""Builds a run's policy from its starting weights, and frozen copies of it."""
+
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from megatron_nvfp4.errors import RunError
+from megatron_nvfp4.models.weight_names import WeightNames
+from megatron_nvfp4.rl.learner.grpo import replica_share
+from megatron_nvfp4.rl.learner.optimizer import Trainer
+from megatron_nvfp4.rl.learner.passes import MicroBatch, Passes
+from megatron_nvfp4.rl.output.display import Display
+from megatron_nvfp4.rl.setup.config import Optimizer
+from megatron_nvfp4.rl.setup.run import Run
+from megatron_nvfp4.tasks.sorting import SortingTask
+from megatron_nvfp4.trainer.build.initial_weights import CheckpointWeights, fill_weights, random_weights
+from megatron_nvfp4.trainer.build.model import build_chunks
+from megatron_nvfp4.trainer.checkpoint import load_state
+from megatron_nvfp4.trainer.quantize.apply import apply_recipe
+from megatron_nvfp4.trainer.ranks import current_device, free_memory
+
+_RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+
+
+def unfilled_policy(run: Run, quiet: bool = False) -> list[Any]:
+    chunks = _build(run)
+    config = run.config
+    apply_recipe(
+        chunks,
+        run.plan.recipe,
+        backend=config.backend,
+        allow_split_scales=config.allow_split_scales,
+        quiet=quiet,
+    )
+    return chunks
+
+
+def frozen_policy(run: Run, like: Passes) -> Passes:
+    """With its weights unset."""
+    return replace(like, chunks=[chunk.requires_grad_(False) for chunk in unfilled_policy(run, quiet=True)])
+
+
+def fill_starting_weights(chunks: list[Any], run: Run, display: Display) -> None:
+    if not run.warms_up:
+        _fill(chunks, run, display)
+        return
+    unquantized = _build(run)
+    _fill(unquantized, run, display)
+    _warm_up(unquantized, run, display)
+    copy_weights(unquantized, chunks)
+    del unquantized
+    free_memory()
+
+
+def copy_weights(source: list[Any], target: list[Any]) -> None:
+    _assign(weights_of(source), target)
+
+
+def weights_of(chunks: list[Any]) -> list[Tensor]:
+    return [parameter.data for chunk in chunks for parameter in chunk.parameters()]
+
+
+def _assign(values: list[Tensor], chunks: list[Any]) -> None:
+    for value, weight in zip(values, weights_of(chunks), strict=True):
+        weight.copy_(value)
+
+
+def _build(run: Run) -> list[Any]:
+    return build_chunks(
+        run.architecture,
+        run.config.parallel,
+        moe_enable_routing_replay=run.config.rollout.replay_routing,
+        **(_RECOMPUTE if run.config.recompute else {}),
+    )
+
+
+def _fill(chunks: list[Any], run: Run, display: Display) -> None:
+    if run.kept_weights:
+        _assign(run.kept_weights, chunks)
+    elif run.megatron_checkpoint:
+        load_state(run.megatron_checkpoint, chunks)
+    elif run.hf_weights:
+        fill_weights(chunks, run.architecture, CheckpointWeights(run.hf_weights, WeightNames(run.shapes)))
+    else:
+        display.say("The model is a config without weights, so it starts from random ones.")
+        source = random_weights(run.config.seed, run.hf_config.initializer_range, current_device())
+        fill_weights(chunks, run.architecture, source)
+
+
+def _warm_up(chunks: list[Any], run: Run, display: Display) -> None:
+    task = run.task
+    assert isinstance(task, SortingTask)
+    settings, count = run.config.sorting, run.config.parallel.fewest_microbatches
+    trainer = Trainer(chunks, Optimizer(lr=settings.warmup_lr), run.architecture.vocab_size, temperature=1.0)
+    for step in display.track(range(settings.warmup_steps), "Warm-up in BF16"):
+        numbers = range(step * settings.warmup_batch_size, (step + 1) * settings.warmup_batch_size)
+        pairs = [task.demonstration(number) for number in replica_share(list(numbers))]
+        batches = [MicroBatch.of(pairs[first::count]) for first in range(count)]
+        share = (step + 1) / settings.warmup_steps
+        # The rate rises over the first tenth, then falls to a tenth.
+        if trainer.update(batches, lambda _, logprobs: -logprobs, min(10 * share, 1.1 - share)) is None:
+            raise RunError(f"The warm-up diverged at step {step + 1}. Lower sorting.warmup_lr.")

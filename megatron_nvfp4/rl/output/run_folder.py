@@ -1,0 +1,141 @@
+"""A run's folder: its settings, metrics and checkpoints. Rank 0 alone writes here, but for shards."""
+
+import json
+import math
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from megatron_nvfp4.checkpoints.locate import LATEST_NAME, iteration_folder, latest_checkpoint
+from megatron_nvfp4.errors import InputError
+from megatron_nvfp4.files.writing import try_lock, write_atomically
+from megatron_nvfp4.recipe import Recipe
+from megatron_nvfp4.rl.setup.config import RunConfig
+
+
+def folder_name(recipe: Recipe) -> str:
+    return "".join(char if char.isalnum() else "-" for char in recipe.name)
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.settings = path / "run.yaml"
+        self.metrics = path / "metrics.jsonl"
+        self.plot = path / "metrics.png"
+        self.checkpoints = path / "checkpoints"
+        self.starting_policy = path / "starting_policy"
+        self.tensorboard = path / "tensorboard"
+        self.engine_weights = path / "engine_weights"
+        self.wandb_id = path / "wandb_id.txt"
+
+    @classmethod
+    def unused(cls, recipe: Recipe) -> "RunFolder":
+        stem = f"runs/{folder_name(recipe)}-{datetime.now():%Y%m%d-%H%M%S}"
+        paths = (Path(f"{stem}-{number}" if number else stem) for number in count())
+        return cls(next(path for path in paths if not path.exists()))
+
+    def holds_run(self) -> bool:
+        """A run.yaml alone may be the user's own."""
+        return self.settings.exists() and (self.metrics.exists() or (self.checkpoints / LATEST_NAME).exists())
+
+    def check(self, resume: bool) -> None:
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"{self.path} is a file. Give --out a folder that does not exist yet.")
+        if self.path.is_dir() and not all(map(self._is_leftover, self.path.iterdir())):
+            if not self.holds_run():
+                raise InputError(f"{self.path} already exists and is not empty. Give --out a new folder.")
+            if not resume:
+                raise InputError(
+                    f"{self.path} already holds a run. Continue it with --resume, or give --out a new folder."
+                )
+        nearest = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+            raise InputError(
+                f"Cannot write to {self.path}: {nearest} is not a writable folder. Choose another --out."
+            )
+
+    def latest_checkpoint(self) -> Path | None:
+        return latest_checkpoint(self.checkpoints)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        is_new = not self.path.exists()
+        self.path.mkdir(parents=True, exist_ok=True)
+        handle = os.open(self.path, os.O_RDONLY)
+        if not try_lock(handle):
+            os.close(handle)
+            raise InputError(f"Another run is writing to {self.path}. Stop it, or give --out a new folder.")
+        try:
+            yield
+        finally:
+            if is_new:
+                with suppress(OSError):
+                    self.path.rmdir()  # only if nothing was written
+            os.close(handle)
+
+    def begin(self, config: RunConfig, recipe: Recipe, steps_done: int) -> None:
+        self._set_aside_metrics_after(steps_done)  # first, so that run.yaml never stands alone
+        settings = config.model_dump() | {"recipe": "recipe.yaml"}
+        write_atomically(self.settings, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
+        write_atomically(self.path / "recipe.yaml", recipe.to_yaml())
+
+    def log(self, metrics: dict[str, Any]) -> None:
+        finite = {
+            key: None if isinstance(value, float) and not math.isfinite(value) else value
+            for key, value in metrics.items()
+        }
+        with self.metrics.open("a") as file:
+            file.write(json.dumps(finite) + "\n")
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        return [json.loads(line) for line in self.metrics.read_text().splitlines()]
+
+    def staging(self) -> Path:
+        return self.path / "checkpoint.partial"
+
+    def clear_staging(self) -> None:
+        shutil.rmtree(self.staging(), ignore_errors=True)
+        self.staging().mkdir()
+
+    def clear_engine_weights(self) -> None:
+        """Each earlier start left a whole checkpoint for each server, and the first sync replaces them."""
+        for folder in self.engine_weights.glob("weights-*"):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def commit(self, target: Path, model_config: dict[str, Any]) -> None:
+        """Whatever lies at `target` was never named as the latest: a kill came before that."""
+        write_atomically(self.staging() / "config.json", json.dumps(model_config, indent=2))
+        for path in self.staging().iterdir():
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+        shutil.rmtree(target, ignore_errors=True)
+        target.parent.mkdir(exist_ok=True)
+        self.staging().rename(target)
+
+    def commit_checkpoint(self, step: int, keep: int, model_config: dict[str, Any]) -> None:
+        target = iteration_folder(self.checkpoints, step)
+        self.commit(target, model_config)
+        write_atomically(self.checkpoints / LATEST_NAME, str(step))
+        for old in sorted(path for path in self.checkpoints.glob("iter_*") if path <= target)[:-keep]:
+            old.rename(self.staging())  # so that a half-deleted one never looks like a checkpoint
+            shutil.rmtree(self.staging())
+
+    def _is_leftover(self, entry: Path) -> bool:
+        """Of a run that was killed before it began."""
+        return entry.name.endswith(".partial") or (entry == self.metrics and not entry.stat().st_size)
+
+    def _set_aside_metrics_after(self, steps_done: int) -> None:
+        """Steps past the checkpoint are taken again."""
+        lines = self.metrics.read_text().splitlines(keepends=True) if self.metrics.exists() else []
+        if lines[steps_done:]:
+            with (self.path / "metrics.superseded.jsonl").open("a") as file:
+                file.writelines(line.rstrip("\n") + "\n" for line in lines[steps_done:])
+        write_atomically(self.metrics, "".join(lines[:steps_done]))

@@ -1,0 +1,213 @@
+"""The settings of a run. Every default lives here; a run config is a difference from them. No torch."""
+
+import os
+import re
+from collections.abc import Sequence
+from functools import reduce
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from megatron_nvfp4.errors import InputError
+from megatron_nvfp4.files.bundled import shipped_configs
+from megatron_nvfp4.files.document import Document, validate
+from megatron_nvfp4.files.settings import (
+    AnyCase,
+    FirstVersion,
+    Section,
+    anchor_paths,
+    command_line_changes,
+    locate_file,
+    read_chain,
+)
+from megatron_nvfp4.models.parallelism import Parallelism
+from megatron_nvfp4.recipe.layer_selection import LayerSelection
+from megatron_nvfp4.rl.setup.job_settings import JobSettings
+from megatron_nvfp4.sampler.types import SamplingParams
+from megatron_nvfp4.tasks.sorting import Sorting
+
+MAX_STALENESS = 1024
+
+_PATH_KEYS = ("model", "load", "prompts", "job.script", "job.engine_checkpoint", "job.config_json")
+
+_Fraction = Annotated[float, Field(ge=0, lt=1)]
+_Layers = Annotated[str, BeforeValidator(lambda value: str(LayerSelection.parse(value)))]
+
+
+class Rollout(Section):
+    prompts_per_step: PositiveInt = 8
+    samples_per_prompt: Annotated[int, Field(ge=2)] = 8
+    max_prompt_tokens: PositiveInt = 2048
+    max_new_tokens: PositiveInt = 128
+    temperature: PositiveFloat = 1.0
+    batch_size: PositiveInt = 256
+    chat_template: bool = True
+    replay_routing: bool = False
+
+    @property
+    def samples_per_step(self) -> int:
+        return self.prompts_per_step * self.samples_per_prompt
+
+    def sampling(self, stop_tokens: frozenset[int]) -> SamplingParams:
+        return SamplingParams(
+            max_new_tokens=self.max_new_tokens,
+            temperature=self.temperature,
+            batch_size=self.batch_size,
+            stop_tokens=stop_tokens,
+            return_routes=self.replay_routing,
+        )
+
+
+class Asynchronous(Section):
+    """Staleness is the number of RL steps that the trainer took between a batch's weights and its update."""
+
+    max_staleness: Annotated[int, Field(ge=0, le=MAX_STALENESS)] = 0
+    sync_interval: PositiveInt = 1
+    separate_mismatch: bool = True
+
+    @model_validator(mode="after")
+    def _interval_fits_the_bound(self) -> "Asynchronous":
+        if self.sync_interval > self.max_staleness + 1:
+            raise ValueError(
+                f"a sync every {self.sync_interval} steps needs max_staleness={self.sync_interval - 1} or "
+                f"more. With {self.sync_interval}, all sampling overlaps training."
+            )
+        return self
+
+    @property
+    def keeps_sampled_policy(self) -> bool:
+        return self.separate_mismatch and self.max_staleness > 0
+
+
+class Objective(Section):
+    clip_low: _Fraction = 0.2
+    clip_high: NonNegativeFloat = 0.28
+    importance_cap: Annotated[float, Field(ge=1)] = 2.0
+    kl_coefficient: NonNegativeFloat = 0.0
+
+
+class Optimizer(Section):
+    name: Annotated[Literal["adam", "sgd"], AnyCase] = "adam"
+    lr: NonNegativeFloat = 1e-6
+    beta1: _Fraction = 0.9
+    beta2: _Fraction = 0.98
+    weight_decay: NonNegativeFloat = 0.0
+    clip_grad: PositiveFloat = 1.0
+    updates_per_step: PositiveInt = 1
+    micro_batch_size: PositiveInt = 4
+    trainable_layers: _Layers | None = None
+    distributed: bool = False
+    overlap_communication: bool = False
+    max_skipped_steps: PositiveInt = 10
+
+    @model_validator(mode="after")
+    def _distributed_is_adam(self) -> "Optimizer":
+        if self.distributed and self.name != "adam":
+            raise ValueError(
+                "Megatron's distributed optimizer is Adam only. Remove 'distributed', or use adam."
+            )
+        return self
+
+
+class Checkpoints(Section):
+    save: bool = True
+    every: PositiveInt = 100
+    keep: PositiveInt = 2
+
+
+class Tracking(Section):
+    tensorboard: bool = True
+    wandb_project: Annotated[str, Field(min_length=1)] | None = None
+
+
+def _engine_url(url: str) -> str:
+    if not re.fullmatch(r"https?://[^\s@/]+(/[^\s@]*)?", url):
+        raise ValueError("write it like http://127.0.0.1:30000, with no user or password")
+    return url.rstrip("/")
+
+
+class Engine(Section):
+    """Who samples. The admin key of SGLang's servers comes from MEGATRON_NVFP4_ENGINE_KEY."""
+
+    kind: Annotated[Literal["builtin", "sglang"], AnyCase] = "builtin"
+    urls: list[Annotated[str, AfterValidator(_engine_url)]] = Field(default=[])
+    transport: Annotated[Literal["broadcast", "tensors", "disk"], AnyCase] = "broadcast"
+    folder: str | None = None
+    """For `disk`: one that the servers see too. Left out: engine_weights/ in the run's folder."""
+    check: Annotated[Literal["auto", "checksum", "probe"], AnyCase] = "auto"
+    probe_tolerance: PositiveFloat = 0.5
+    start_timeout_seconds: PositiveFloat = 1800
+    timeout_seconds: PositiveFloat = 600
+    sampling_timeout_seconds: PositiveFloat = 3600
+    bucket_mib: PositiveInt = 256
+    staging_mib: PositiveInt = 1536
+
+
+class RunConfig(Section):
+    version: FirstVersion = 1
+    recipe: str
+    model: str
+    model_overrides: dict[str, Any] = Field(default={})
+    load: str | None = None
+    prompts: str | None = None
+    reward: str | None = None
+    seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    steps: PositiveInt = 20
+    backend: Annotated[Literal["auto", "te", "triton", "reference"], AnyCase] = "auto"
+    allow_split_scales: bool = False
+    recompute: bool = False
+    rollout: Rollout = Rollout()
+    asynchronous: Asynchronous = Asynchronous()
+    engine: Engine = Engine()
+    objective: Objective = Objective()
+    optimizer: Optimizer = Optimizer()
+    parallel: Parallelism = Parallelism()
+    sorting: Sorting = Sorting()
+    checkpoints: Checkpoints = Checkpoints()
+    tracking: Tracking = Tracking()
+    job: JobSettings = JobSettings()
+
+
+def load_run_config(
+    config: str | os.PathLike[str] | None = None, overrides: Sequence[str] = (), **options: str | None
+) -> RunConfig:
+    """`config` is a shipped name or a path; `overrides` are `key=value`; `options` win over both.
+
+    With no config, the run is `tiny`, unless it has both a model and prompts of its own.
+    """
+    changes = command_line_changes(overrides, **options)
+    if config is None and not {"model", "prompts"} <= {key for change in changes for key in change.data}:
+        config = "tiny"
+    chain = [] if config is None else read_chain(_locate(config, Path()), _locate)
+    files = [anchor_paths(file, ["recipe"], _PATH_KEYS) for file in chain]
+    document = Document({}, {})
+    for layer in (*([file] for file in files), changes):
+        if any(part.data.get("model") not in (None, document.data.get("model")) for part in layer):
+            document = _without_config_json(document)
+        document = reduce(Document.merged, layer, document)
+    for key in ("recipe", "model"):
+        if key not in document.data:
+            raise InputError(f"No {key} is named. Pass --{key}, or add '{key}:' to the run config.")
+    return validate(document.without("extends"), RunConfig)
+
+
+def _without_config_json(document: Document) -> Document:
+    """It describes the model that is being replaced, and `launch` would check that one."""
+    job = document.data.get("job")
+    if "model" not in document.data or not isinstance(job, dict):
+        return document
+    kept = {key: value for key, value in job.items() if key != "config_json"}
+    return Document(document.data | {"job": kept}, document.places)
+
+
+def _locate(config: str | os.PathLike[str], folder: Path) -> Path:
+    return locate_file(config, folder, shipped_configs("runs"), "no shipped run config")

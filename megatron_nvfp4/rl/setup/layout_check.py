@@ -1,0 +1,81 @@
+"""The checks of a run that need only config.json, so that a submit host can make them. No torch."""
+
+from typing import Any
+
+from megatron_nvfp4.errors import InputError, suggest
+from megatron_nvfp4.models import describe_model, plan_model, read_model_config
+from megatron_nvfp4.models.architecture import require_trainable
+from megatron_nvfp4.models.planning import sharding_problems
+from megatron_nvfp4.models.shapes import ModelShapes
+from megatron_nvfp4.recipe import PrecisionPlan
+from megatron_nvfp4.recipe.layer_selection import LayerSelection
+from megatron_nvfp4.rl.setup.config import RunConfig
+
+
+def check_layout(config: RunConfig, ranks: int) -> tuple[ModelShapes, PrecisionPlan]:
+    """Checks model, recipe and batch sizes against a number of ranks, from config.json alone."""
+    shapes = describe_model(_model_config(config) if config.model_overrides else config.model)
+    require_trainable(shapes.model_type)
+    plan = plan_model(config.recipe, shapes)
+    if problems := sharding_problems(plan, shapes, config.parallel):
+        raise InputError("\n".join(f"parallel: {problem}" for problem in problems))
+    config.parallel.require_ranks(ranks)
+    _check_batches(config, ranks // (config.parallel.tensor * config.parallel.pipeline))
+    _check_trainable_layers(config, len(shapes.layer_names))
+    return shapes, plan
+
+
+def _model_config(config: RunConfig) -> dict[str, Any]:
+    written = read_model_config(config.model)
+    for key in config.model_overrides:
+        if key not in written:
+            raise InputError(f"model_overrides: the model's config has no '{key}'. {suggest(key, written)}")
+    if "num_hidden_layers" in config.model_overrides:
+        written.pop("layer_types", None)  # derived from the count, where it is left out
+    return written | config.model_overrides
+
+
+def _check_batches(config: RunConfig, replicas: int) -> None:
+    parts = {
+        "optimizer.updates_per_step": config.optimizer.updates_per_step,
+        "data-parallel replicas": replicas,
+    }
+    if config.parallel.virtual_stages:
+        parts |= {
+            "optimizer.micro_batch_size": config.optimizer.micro_batch_size,
+            "parallel.pipeline": config.parallel.pipeline,
+        }
+    left = config.rollout.samples_per_step
+    for size in parts.values():
+        if left % size:
+            listed = " x ".join(f"{size} ({name})" for name, size in parts.items())
+            raise InputError(
+                f"A step's {config.rollout.samples_per_step} samples do not divide by {listed}. "
+                "Change rollout.prompts_per_step."
+            )
+        left //= size
+    fewest = config.parallel.fewest_microbatches
+    if config.parallel.virtual_stages and left * config.parallel.pipeline < fewest:
+        raise InputError(
+            f"Virtual stages need at least {fewest} microbatches in an update. Lower "
+            "optimizer.micro_batch_size."
+        )
+    if config.sorting.warmup_steps and config.sorting.warmup_batch_size < fewest * replicas:
+        raise InputError(
+            f"This layout needs a sorting.warmup_batch_size of at least {fewest * replicas}. Raise it."
+        )
+
+
+def _check_trainable_layers(config: RunConfig, layers: int) -> None:
+    if config.optimizer.trainable_layers is None:
+        return
+    selection = LayerSelection.parse(config.optimizer.trainable_layers)
+    if selection.terms_beyond(layers) or not selection.decoder_layers(layers):
+        raise InputError(
+            f"optimizer.trainable_layers is '{selection}', but the model has layers 0 to {layers - 1}."
+        )
+    if config.recompute or config.parallel.pipeline > 1:
+        raise InputError(
+            "optimizer.trainable_layers cannot be combined with recompute or pipeline stages: Megatron sends "
+            "no gradient into a block whose input needs none. Remove one of them."
+        )

@@ -1,0 +1,1 @@
+"""The built-in engine, a transformers model. Imports no Megatron."""

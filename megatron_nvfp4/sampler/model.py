@@ -1,0 +1,70 @@
+"""transformers' model with its linears held as the sync sends them: packed, or BF16."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
+
+from megatron_nvfp4.models.shapes import ModelShapes
+from megatron_nvfp4.models.weight_names import WeightId, WeightNames
+from megatron_nvfp4.numerics.modules import PackedExperts, PackedLinear, Stack, Value
+from megatron_nvfp4.recipe import PrecisionPlan
+
+
+class SamplerModel:
+    """Starts without weights: all it ever holds comes through `load`."""
+
+    def __init__(self, config: Any, shapes: ModelShapes, plan: PrecisionPlan, device: torch.device) -> None:
+        self._names = WeightNames(shapes)
+        with torch.device("meta"):
+            self.model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+            self._replace_norms(config.rms_norm_eps)
+        self._pack_linears(shapes, plan, device)
+        self.model.to_empty(device=device).requires_grad_(False).tie_weights()
+        body = self.model.model
+        body.rotary_emb = type(body.rotary_emb)(config).to(device)  # its table is no weight
+
+    def load(self, weight: WeightId, value: Value) -> None:
+        names = self._names.of(weight)
+        if weight.experts is not None:
+            experts = self.model.get_submodule(names[0].partition(".{expert}")[0])
+            getattr(experts, weight.role.rpartition(".")[2]).load(value, first_matrix=weight.experts.start)
+            return
+        row = 0
+        for name in names:
+            path, _, attribute = name.replace("router.layer", "router").rpartition(".")
+            module = self.model.get_submodule(path)
+            if isinstance(module, PackedLinear) and attribute == "weight":
+                module.stack.load(value, first_row=row)
+                row += module.stack.rows
+            else:
+                assert isinstance(value, Tensor)
+                parameter = getattr(module, attribute)
+                rows = value[0] if value.ndim > parameter.ndim else value
+                parameter.copy_(rows[row : row + len(parameter)])
+                row += len(parameter)
+
+    def _replace_norms(self, eps: float) -> None:
+        # One rounding, as in Megatron and in serving engines; transformers' own norm has two.
+        for path, module in list(self.model.named_modules()):
+            if type(module).__name__.endswith("RMSNorm"):
+                self.model.set_submodule(path, nn.RMSNorm(module.weight.shape, eps, dtype=torch.bfloat16))
+
+    def _pack_linears(self, shapes: ModelShapes, plan: PrecisionPlan, device: torch.device) -> None:
+        for linear in shapes.linears:
+            if linear.site is None or linear.layer is None:
+                continue
+            precision = plan.precision(linear.layer, linear.site.module)
+            if linear.module == "routed_experts.fc2":
+                first = plan.precision(linear.layer, "routed_experts.fc1")
+                fc1 = Stack(linear.copies, 2 * linear.columns, linear.rows, first.numerics, device)
+                fc2 = Stack(linear.copies, linear.rows, linear.columns, precision.numerics, device)
+                self.model.set_submodule(
+                    linear.name.partition(".{expert}")[0], PackedExperts(fc1, fc2), strict=True
+                )
+            elif precision.quantized and not linear.routed:
+                stack = Stack(1, linear.rows, linear.columns, precision.numerics, device)
+                self.model.set_submodule(
+                    linear.name, PackedLinear(stack, self.model.get_submodule(linear.name).bias)
+                )

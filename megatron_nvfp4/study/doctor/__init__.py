@@ -1,0 +1,1 @@
+"""`doctor`, which checks this machine's libraries against a recipe."""

@@ -1,1 +1,0 @@
-"""One module for each engine's way of taking weights."""

@@ -1,0 +1,191 @@
+"""Quantizes each shard where it lives, and assembles the packed bytes into buckets on the root rank."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import batched
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_nvfp4.errors import Diverged
+from megatron_nvfp4.models.shapes import EXPERT
+from megatron_nvfp4.numerics import NVFP4, operators
+from megatron_nvfp4.packing.buckets import Block, Bucket, FilledBucket, buffer_sizes
+from megatron_nvfp4.packing.modelopt import INPUT_SCALE, outer_scale, stored_fields
+from megatron_nvfp4.sync.collectives import ROOT, Ranks
+from megatron_nvfp4.trainer.shards import Shard
+
+_MATRICES_A_CALL = 1024
+_ALIGNMENT = 16
+
+# A shard's values in a stack; or its codes and its block scales, as bytes.
+_Piece = Sequence[Tensor]
+
+
+class Packer:
+    def __init__(self, shards: Sequence[Shard], buckets: Sequence[Bucket], ranks: Ranks, budget: int) -> None:
+        self._ranks, self._buckets = ranks, buckets
+        self._config, self._device = shards[0].config, shards[0].tensors[0].device
+        self._blocks = [block for bucket in buckets for block in bucket.blocks]
+        self._owned = _owned_tensors(shards, self._blocks, ranks.rank)
+        self._alike = _by_shape(self._owned, self._device)
+        ceilings = [getattr(block.format, "ceiling", 1) for block in self._blocks for _ in block.matrices]
+        self._ceilings = torch.tensor(ceilings, dtype=torch.float32, device=self._device)
+        self._amax, self._outer = torch.zeros_like(self._ceilings), torch.zeros_like(self._ceilings)
+
+        sizes = buffer_sizes(buckets, budget)
+        self.buffers = len(sizes)
+        self.filled: list[FilledBucket] = []
+        if ranks.receiving:
+            ring = [self._empty(size) for size in sizes]
+            self.filled = [
+                FilledBucket(bucket, ring[index % len(ring)], self._amax)
+                for index, bucket in enumerate(buckets)
+            ]
+        sizes = [sum(self._message_sizes(bucket).values()) for bucket in buckets]
+        self._mail = self._empty(max(sizes))
+
+    def survey(self) -> None:
+        """Finds every matrix's amax over all its shards. This is also where NaN and Inf are refused."""
+        self._ranks.attempt(self._find_local_amaxes)
+        # Magnitudes order like their bits, and there NaN is the largest; a float maximum may drop it.
+        self._ranks.maximum(self._amax.view(torch.int32))
+        self._outer = outer_scale(self._amax, self._ceilings)
+        if broken := (~self._amax.isfinite()).nonzero()[:1].tolist():
+            block = next(block for block in self._blocks if broken[0][0] in block.matrices)
+            expert = (block.weight.experts or [0])[block.matrices.index(broken[0][0])]
+            raise Diverged(
+                f"{' or '.join(block.parts).replace(EXPERT, str(expert))} holds NaN or Inf, so no weights "
+                "were sent. Training has diverged: go back to a checkpoint."
+            )
+
+    def fill(self, index: int) -> None:
+        """All ranks call this together, once the bucket's buffer is free."""
+        messages, pieces = self._mail_for(self._buckets[index])
+        if self._ranks.rank == ROOT:
+            # First the others' shards, so that nothing of ours waits in memory meanwhile.
+            self._ranks.settle()
+            self._ranks.collect(messages)
+            self._ranks.attempt(lambda: self._assemble(self.filled[index], pieces))
+        else:
+            self._ranks.attempt(lambda: self._post(pieces))
+            self._ranks.collect(messages)
+            self._ranks.settle()
+        if self._ranks.receiving:
+            self._ranks.share(self.filled[index].data)
+
+    def _find_local_amaxes(self) -> None:
+        self._amax.zero_()
+        for places, tensors in self._alike:
+            matrices = tensors if tensors[0].ndim == 2 else [tensor[None] for tensor in tensors]
+            self._amax.index_copy_(0, places, operators.matrix_amax(matrices).abs())
+
+    def _post(self, pieces: dict[tuple[Block, int], _Piece]) -> None:
+        for (block, _), piece in pieces.items():
+            self._pack_into(block, piece)
+
+    def _assemble(self, filled: FilledBucket, pieces: dict[tuple[Block, int], _Piece]) -> None:
+        for block in filled.bucket.blocks:
+            targets = [filled.stacks[block, "weight"]]
+            if block.format is not None:
+                targets = [
+                    stack.view(torch.uint8) for stack in (*targets, filled.stacks[block, "weight_scale"])
+                ]
+            reordered = block.weight.role.startswith("attention.qkv")
+            if block.owners == (ROOT,) and not reordered and block.shard_shape[0] == targets[0].shape[1]:
+                self._pack_into(block, targets)
+            else:
+                shards = [
+                    self._packed(block) if rank == ROOT else pieces[block, rank] for rank in block.owners
+                ]
+                layout = Shard(block.weight, [], [], block.shard_dim, None, self._config)
+                for target, *parts in zip(targets, *shards, strict=True):
+                    target.copy_(layout.join(parts)[:, : target.shape[1]])  # without vocabulary padding
+            if isinstance(block.format, NVFP4):
+                outer = self._outer[block.matrices.start : block.matrices.stop, None]
+                filled.stacks[block, "weight_scale_2"].copy_(outer)
+                filled.stacks[block, "input_scale"].fill_(INPUT_SCALE)
+
+    def _packed(self, block: Block) -> _Piece:
+        tensors = self._owned[block]
+        if block.format is None:
+            return [tensors[0][None] if len(tensors) == 1 else torch.stack(tensors)]
+        amax = (
+            self._amax[block.matrices.start : block.matrices.stop]
+            if isinstance(block.format, NVFP4)
+            else None
+        )
+        return operators.quantize_matrices(tensors, amax, operators.format_key(block.format))
+
+    def _pack_into(self, block: Block, targets: _Piece) -> None:
+        if block.format is None and len(block.matrices) > 1:
+            torch.stack(self._owned[block], out=targets[0])
+            return
+        for target, packed in zip(targets, self._packed(block), strict=True):
+            target.copy_(packed)
+
+    def _senders(self, bucket: Bucket) -> list[tuple[int, Block]]:
+        """The shards of a bucket that pass through this rank's mail, by sender."""
+        here = self._ranks.rank
+        pairs = ((rank, block) for block in bucket.blocks for rank in block.owners if rank != ROOT)
+        return sorted((pair for pair in pairs if here in (ROOT, pair[0])), key=lambda pair: pair[0])
+
+    def _message_sizes(self, bucket: Bucket) -> dict[int, int]:
+        sizes: dict[int, int] = defaultdict(int)
+        for rank, block in self._senders(bucket):
+            sizes[rank] += sum(
+                _padded(shape.numel() * dtype.itemsize) for dtype, shape in _piece_shapes(block)
+            )
+        return sizes
+
+    def _mail_for(self, bucket: Bucket) -> tuple[dict[int, Tensor], dict[tuple[Block, int], _Piece]]:
+        """One flat message for each sender, and the shards within them."""
+        sizes, start = self._message_sizes(bucket), 0
+        pieces: dict[tuple[Block, int], Any] = {}
+        for rank, block in self._senders(bucket):
+            pieces[block, rank] = []
+            for dtype, shape in _piece_shapes(block):
+                size = shape.numel() * dtype.itemsize
+                pieces[block, rank].append(self._mail[start : start + size].view(dtype).view(shape))
+                start += _padded(size)
+        messages = self._mail[:start].split(list(sizes.values())) if sizes else ()
+        return dict(zip(sizes, messages, strict=True)), pieces
+
+    def _empty(self, size: int) -> Tensor:
+        return torch.empty(size, dtype=torch.uint8, device=self._device)
+
+
+def _owned_tensors(shards: Sequence[Shard], blocks: Sequence[Block], rank: int) -> dict[Block, list[Tensor]]:
+    """The parameters themselves: DDP moves their data into its own buffers."""
+    held = {replace(shard.weight, experts=None): shard for shard in shards}
+    owned: dict[Block, list[Tensor]] = {}
+    for block in blocks:
+        if rank in block.owners:
+            shard = held[replace(block.weight, experts=None)]
+            first = (block.weight.experts or [0])[0] - (shard.weight.experts or [0])[0]
+            owned[block] = [*shard.tensors[first : first + len(block.matrices)]]
+    return owned
+
+
+def _by_shape(owned: dict[Block, list[Tensor]], device: torch.device) -> list[tuple[Tensor, list[Tensor]]]:
+    """One kernel launch serves many matrices of one shape."""
+    alike: dict[tuple[int, ...], list[tuple[int, Tensor]]] = defaultdict(list)
+    for block, tensors in owned.items():
+        alike[block.shard_shape] += zip(block.matrices, tensors, strict=True)
+    return [
+        (torch.tensor([place for place, _ in batch], device=device), [tensor for _, tensor in batch])
+        for pairs in alike.values()
+        for batch in batched(pairs, _MATRICES_A_CALL)
+    ]
+
+
+def _piece_shapes(block: Block) -> list[tuple[torch.dtype, torch.Size]]:
+    dtype = torch.bfloat16 if block.format is None else torch.uint8
+    fields = stored_fields(block.shard_shape, block.format).values()
+    return [(dtype, torch.Size((len(block.matrices), *stored.shape))) for stored in fields if stored.shape]
+
+
+def _padded(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT

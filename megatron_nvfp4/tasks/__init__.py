@@ -1,0 +1,1 @@
+"""Prompts, rewards and tokenizers. Imports no torch."""

@@ -1,0 +1,1 @@
+"""Builds a `GPTModel` for a family, and fills it with its starting weights."""

@@ -1,0 +1,1 @@
+"""`apply_recipe`, its refusals and its back ends."""

@@ -1,0 +1,95 @@
+"""`apply_recipe`: from one name to a model that computes exactly the plan."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from megatron_nvfp4.errors import InputError, RunError
+from megatron_nvfp4.recipe import PrecisionPlan, Recipe, load_recipe
+from megatron_nvfp4.trainer.quantize import te_backend, triton_backend
+from megatron_nvfp4.trainer.quantize.backends import Backend, choose_backend
+from megatron_nvfp4.trainer.quantize.conflicts import refuse_broken_blocks, refuse_conflicts
+from megatron_nvfp4.trainer.quantize.numbering import NumberedPlan, plan_built_model
+from megatron_nvfp4.trainer.quantize.report import print_report, running_numerics
+from megatron_nvfp4.trainer.sites import Model, find_sites, language_models
+
+
+@dataclass(frozen=True)
+class Applied:
+    """Left on each chunk, as a plain attribute that no checkpoint sees."""
+
+    numbered: NumberedPlan
+    backend: Backend
+
+
+def apply_recipe(
+    model: Model,
+    recipe: str | os.PathLike[str] | Recipe,
+    *,
+    backend: str = "auto",
+    allow_split_scales: bool = False,
+    hf_layers: int | None = None,
+    quiet: bool = False,
+) -> PrecisionPlan:
+    """Makes a built Megatron model, or the list of its chunks, run `recipe`, and returns the plan.
+
+    Call it on every rank, before DDP wraps the model and before any forward. A refusal leaves
+    the model untouched.
+
+    Args:
+        backend: `auto`, `te`, `triton` or `reference`.
+        allow_split_scales: accept that `te` scales each tensor-parallel shard on its own.
+        hf_layers: the Hugging Face model's layer count, for a `HybridModel` that leaves it open.
+        quiet: do not print the table of what the model runs.
+    """
+    loaded = load_recipe(recipe)
+    if earlier := applied_to(model):
+        raise InputError(
+            f"The model already runs recipe '{earlier.numbered.plan.recipe.name}', and quantizers outlive "
+            f"a change of recipe. Build the model again to apply '{loaded.name}'."
+        )
+    sites = find_sites(model)
+    numbered = plan_built_model(model, sites, loaded, hf_layers)
+    chosen = choose_backend(backend, numbered.plan)
+    refuse_conflicts(model, chosen.name)
+    assignments = [(site, numbered.precision(site.position, site.module)) for site in sites]
+    for site, precision in assignments:
+        if precision.quantized:
+            if chosen.name != "te":
+                triton_backend.check(site)
+            refuse_broken_blocks(site, precision)
+
+    if chosen.name == "te":
+        te_backend.check(numbered.plan, assignments, allow_split_scales)
+        te_backend.install(model, numbered.plan, assignments)
+    else:
+        triton_backend.install(model, assignments, chosen.name)
+    for chunk in language_models(model):
+        chunk._nvfp4_applied = Applied(numbered, chosen)
+        _verify_at_first_forward(chunk, numbered)
+    if not quiet:
+        print_report(model, numbered, chosen)
+    return numbered.plan
+
+
+def applied_to(model: Model) -> Applied | None:
+    found = (getattr(chunk, "_nvfp4_applied", None) for chunk in language_models(model))
+    return next(filter(None, found), None)
+
+
+def _verify_at_first_forward(chunk: Any, numbered: NumberedPlan) -> None:
+    """A host may replace modules, or give TE's linears other recipes, after ours was applied."""
+
+    def verify(module: Any, _: Any) -> None:
+        for site in find_sites(module):
+            planned = numbered.precision(site.position, site.module).numerics
+            # An adapter such as LoRA keeps the linear inside it.
+            if planned not in map(running_numerics, site.linear.modules()):
+                raise RunError(
+                    f"{site.module} of {site.position} was changed after recipe "
+                    f"'{numbered.plan.recipe.name}' was applied, and no longer follows it. Apply the recipe "
+                    "after that change."
+                )
+        handle.remove()
+
+    handle = chunk.register_forward_pre_hook(verify)
