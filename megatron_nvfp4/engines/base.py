@@ -27,7 +27,7 @@ class Manifest:
 
 
 @dataclass(frozen=True)
-class Probe:
+class LogprobCheck:
     """`logprobs` has the trainer's for each token but a sequence's first."""
 
     sequences: list[list[int]]
@@ -76,7 +76,7 @@ class Engine(ABC):
         """Must be done with the bucket's memory when it returns."""
 
     @abstractmethod
-    def finish(self, probe: Probe | None) -> float | None:
+    def finish(self, probe: LogprobCheck | None) -> float | None:
         """Checks what arrived. Returns the logprob gap, if that was the check."""
 
     @abstractmethod

@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from megatron_nvfp4.engines.base import Engine, Manifest, Probe
+from megatron_nvfp4.engines.base import Engine, LogprobCheck, Manifest
 from megatron_nvfp4.models.weight_names import WeightId
 from megatron_nvfp4.numerics import NVFP4, QuantizedTensor
 from megatron_nvfp4.packing.buckets import FilledBucket
@@ -46,7 +46,7 @@ class InProcessEngine(Engine):
                 )
             self._receiver.load(block.weight, value)
 
-    def finish(self, probe: Probe | None) -> None:
+    def finish(self, probe: LogprobCheck | None) -> None:
         """A copy within the process has no way to fail silently."""
 
     def publish(self, version: int) -> None:

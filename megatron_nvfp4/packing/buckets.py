@@ -19,7 +19,7 @@ _WIDEST_ACCESS = 16
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Block:
+class PackedWeight:
     """One weight in canonical form, or a run of a layer's experts. It travels whole."""
 
     weight: WeightId
@@ -48,7 +48,7 @@ class Block:
     def nbytes(self) -> int:
         return sum(stored.nbytes for stored in self.fields.values())
 
-    def cut(self, most_bytes: int) -> Iterator["Block"]:
+    def cut(self, most_bytes: int) -> Iterator["PackedWeight"]:
         if (experts := self.weight.experts) is None:
             yield self
             return
@@ -74,9 +74,9 @@ class Entry(NamedTuple):
 class Bucket:
     """Has no padding, which SGLang's format forbids. The order keeps everything aligned instead."""
 
-    def __init__(self, blocks: Sequence[Block]) -> None:
+    def __init__(self, blocks: Sequence[PackedWeight]) -> None:
         self.blocks = blocks
-        self.spans: dict[tuple[Block, str], slice] = {}
+        self.spans: dict[tuple[PackedWeight, str], slice] = {}
         self.nbytes = 0
         stacks = [(block, field, stored) for block in blocks for field, stored in block.fields.items()]
         for block, field, stored in sorted(stacks, key=lambda stack: -_alignment_kept(stack[2])):
@@ -120,9 +120,9 @@ class FilledBucket:
         }
 
 
-def fill_buckets(blocks: Sequence[Block], most_bytes: int) -> list[Bucket]:
+def fill_buckets(blocks: Sequence[PackedWeight], most_bytes: int) -> list[Bucket]:
     """In order. Only a single matrix that is larger than `most_bytes` makes a bucket larger."""
-    groups: list[list[Block]] = [[]]
+    groups: list[list[PackedWeight]] = [[]]
     size = 0
     for block in (run for whole in blocks for run in whole.cut(most_bytes)):
         if groups[-1] and size + block.nbytes > most_bytes:

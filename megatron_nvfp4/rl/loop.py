@@ -96,12 +96,12 @@ class Loop:
 
     def step(self) -> dict[str, Any]:
         config, done, started = self.run.config, self.progress.steps, now()
-        lesson, on_the_way = self.schedule.next_lesson(done)
-        learned = grpo.learn(self.trainer, self.reference, lesson, config)
-        staleness = done - lesson.rollouts.weights.steps
+        training_batch, on_the_way = self.schedule.next_batch(done)
+        learned = grpo.learn(self.trainer, self.reference, training_batch, config)
+        staleness = done - training_batch.rollouts.weights.steps
         separable = not staleness or config.asynchronous.separate_mismatch
         mismatch = mismatch_metrics(
-            lesson.batches, config.objective.importance_cap, separable, self.reference is not None
+            training_batch.batches, config.objective.importance_cap, separable, self.reference is not None
         )
         self.progress = Progress(
             done + 1, self.progress.problems + config.rollout.prompts_per_step, self.sync.version
@@ -111,11 +111,11 @@ class Loop:
             "step": self.progress.steps,
             **learned,
             **mismatch,
-            "weight_version": lesson.rollouts.weights.version,
+            "weight_version": training_batch.rollouts.weights.version,
             "staleness": staleness,
             "peak_memory_bytes": _peak_memory(),
             **on_the_way,
-            "sample_seconds": lesson.rollouts.seconds,
+            "sample_seconds": training_batch.rollouts.seconds,
             "train_seconds": seconds - on_the_way["sync_seconds"] - on_the_way["wait_seconds"],
             "step_seconds": seconds,
         }

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from megatron_nvfp4.rl.learner import policies
-from megatron_nvfp4.rl.learner.grpo import Lesson
+from megatron_nvfp4.rl.learner.grpo import TrainingBatch
 from megatron_nvfp4.rl.learner.passes import Passes
 from megatron_nvfp4.rl.rollouts import RolloutQueue, Weights
 from megatron_nvfp4.rl.setup.run import Run
@@ -22,19 +22,19 @@ class Schedule:
     def __init__(self, run: Run, trainer: Passes, sync: WeightSync, queue: RolloutQueue) -> None:
         self._config, self._settings = run.config, run.config.asynchronous
         self._trainer, self._sync, self._queue = trainer, sync, queue
-        self._ready: deque[Lesson] = deque()
+        self._ready: deque[TrainingBatch] = deque()
         self._synced: Weights | None = None
         # The trainer as it was at the last sync, which tells staleness from quantization.
         self._then = policies.frozen_policy(run, trainer) if self._settings.keeps_sampled_policy else None
 
-    def next_lesson(self, steps_done: int) -> tuple[Lesson, dict[str, Any]]:
+    def next_batch(self, steps_done: int) -> tuple[TrainingBatch, dict[str, Any]]:
         """Also gives the metrics of what it did on the way."""
         waited = self._queue.waited_seconds
         metrics = {"sync_bytes": 0, "sync_check": None, "sync_seconds": 0.0}
         if self._synced is None or steps_done - self._synced.steps >= self._settings.sync_interval:
             metrics = self._sync_and_order(steps_done)
-        lesson = self._ready.popleft() if self._ready else self._take(steps_done)
-        return lesson, metrics | {"wait_seconds": self._queue.waited_seconds - waited}
+        batch = self._ready.popleft() if self._ready else self._take(steps_done)
+        return batch, metrics | {"wait_seconds": self._queue.waited_seconds - waited}
 
     def _sync_and_order(self, steps_done: int) -> dict[str, Any]:
         self._queue.wait_until_idle()
@@ -52,11 +52,11 @@ class Schedule:
         checks = "+".join(sorted(set(sent.checks)))
         return {"sync_bytes": sent.bytes_sent, "sync_check": checks, "sync_seconds": seconds}
 
-    def _take(self, steps_done: int) -> Lesson:
-        lesson = Lesson.of(self._queue.take(), self._config)
-        if self._then is not None and lesson.rollouts.weights.steps < steps_done:
-            self._then.record_logprobs(lesson.updates, "then")
-        return lesson
+    def _take(self, steps_done: int) -> TrainingBatch:
+        batch = TrainingBatch.of(self._queue.take(), self._config)
+        if self._then is not None and batch.rollouts.weights.steps < steps_done:
+            self._then.record_logprobs(batch.updates, "then")
+        return batch
 
 
 def now() -> float:

@@ -9,7 +9,7 @@ import torch
 from megatron_nvfp4.engines.base import Engine
 
 
-class Lane:
+class EngineThread:
     def __init__(self, engine: Engine, device: torch.device) -> None:
         self.engine = engine
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="weight-sync")

@@ -12,7 +12,7 @@ from torch import Tensor
 from megatron_nvfp4.errors import Diverged
 from megatron_nvfp4.models.shapes import EXPERT
 from megatron_nvfp4.numerics import NVFP4, operators
-from megatron_nvfp4.packing.buckets import Block, Bucket, FilledBucket, buffer_sizes
+from megatron_nvfp4.packing.buckets import Bucket, FilledBucket, PackedWeight, buffer_sizes
 from megatron_nvfp4.packing.modelopt import INPUT_SCALE, outer_scale, stored_fields
 from megatron_nvfp4.sync.collectives import ROOT, Ranks
 from megatron_nvfp4.trainer.shards import Shard
@@ -82,11 +82,11 @@ class Packer:
             matrices = tensors if tensors[0].ndim == 2 else [tensor[None] for tensor in tensors]
             self._amax.index_copy_(0, places, operators.matrix_amax(matrices).abs())
 
-    def _post(self, pieces: dict[tuple[Block, int], _Piece]) -> None:
+    def _post(self, pieces: dict[tuple[PackedWeight, int], _Piece]) -> None:
         for (block, _), piece in pieces.items():
             self._pack_into(block, piece)
 
-    def _assemble(self, filled: FilledBucket, pieces: dict[tuple[Block, int], _Piece]) -> None:
+    def _assemble(self, filled: FilledBucket, pieces: dict[tuple[PackedWeight, int], _Piece]) -> None:
         for block in filled.bucket.blocks:
             targets = [filled.stacks[block, "weight"]]
             if block.format is not None:
@@ -108,7 +108,7 @@ class Packer:
                 filled.stacks[block, "weight_scale_2"].copy_(outer)
                 filled.stacks[block, "input_scale"].fill_(INPUT_SCALE)
 
-    def _packed(self, block: Block) -> _Piece:
+    def _packed(self, block: PackedWeight) -> _Piece:
         tensors = self._owned[block]
         if block.format is None:
             return [tensors[0][None] if len(tensors) == 1 else torch.stack(tensors)]
@@ -119,14 +119,14 @@ class Packer:
         )
         return operators.quantize_matrices(tensors, amax, operators.format_key(block.format))
 
-    def _pack_into(self, block: Block, targets: _Piece) -> None:
+    def _pack_into(self, block: PackedWeight, targets: _Piece) -> None:
         if block.format is None and len(block.matrices) > 1:
             torch.stack(self._owned[block], out=targets[0])
             return
         for target, packed in zip(targets, self._packed(block), strict=True):
             target.copy_(packed)
 
-    def _senders(self, bucket: Bucket) -> list[tuple[int, Block]]:
+    def _senders(self, bucket: Bucket) -> list[tuple[int, PackedWeight]]:
         """The shards of a bucket that pass through this rank's mail, by sender."""
         here = self._ranks.rank
         pairs = ((rank, block) for block in bucket.blocks for rank in block.owners if rank != ROOT)
@@ -140,10 +140,10 @@ class Packer:
             )
         return sizes
 
-    def _mail_for(self, bucket: Bucket) -> tuple[dict[int, Tensor], dict[tuple[Block, int], _Piece]]:
+    def _mail_for(self, bucket: Bucket) -> tuple[dict[int, Tensor], dict[tuple[PackedWeight, int], _Piece]]:
         """One flat message for each sender, and the shards within them."""
         sizes, start = self._message_sizes(bucket), 0
-        pieces: dict[tuple[Block, int], Any] = {}
+        pieces: dict[tuple[PackedWeight, int], Any] = {}
         for rank, block in self._senders(bucket):
             pieces[block, rank] = []
             for dtype, shape in _piece_shapes(block):
@@ -157,10 +157,12 @@ class Packer:
         return torch.empty(size, dtype=torch.uint8, device=self._device)
 
 
-def _owned_tensors(shards: Sequence[Shard], blocks: Sequence[Block], rank: int) -> dict[Block, list[Tensor]]:
+def _owned_tensors(
+    shards: Sequence[Shard], blocks: Sequence[PackedWeight], rank: int
+) -> dict[PackedWeight, list[Tensor]]:
     """The parameters themselves: DDP moves their data into its own buffers."""
     held = {replace(shard.weight, experts=None): shard for shard in shards}
-    owned: dict[Block, list[Tensor]] = {}
+    owned: dict[PackedWeight, list[Tensor]] = {}
     for block in blocks:
         if rank in block.owners:
             shard = held[replace(block.weight, experts=None)]
@@ -169,7 +171,9 @@ def _owned_tensors(shards: Sequence[Shard], blocks: Sequence[Block], rank: int) 
     return owned
 
 
-def _by_shape(owned: dict[Block, list[Tensor]], device: torch.device) -> list[tuple[Tensor, list[Tensor]]]:
+def _by_shape(
+    owned: dict[PackedWeight, list[Tensor]], device: torch.device
+) -> list[tuple[Tensor, list[Tensor]]]:
     """One kernel launch serves many matrices of one shape."""
     alike: dict[tuple[int, ...], list[tuple[int, Tensor]]] = defaultdict(list)
     for block, tensors in owned.items():
@@ -181,7 +185,7 @@ def _by_shape(owned: dict[Block, list[Tensor]], device: torch.device) -> list[tu
     ]
 
 
-def _piece_shapes(block: Block) -> list[tuple[torch.dtype, torch.Size]]:
+def _piece_shapes(block: PackedWeight) -> list[tuple[torch.dtype, torch.Size]]:
     dtype = torch.bfloat16 if block.format is None else torch.uint8
     fields = stored_fields(block.shard_shape, block.format).values()
     return [(dtype, torch.Size((len(block.matrices), *stored.shape))) for stored in fields if stored.shape]

@@ -9,7 +9,7 @@ import torch
 from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.models.shapes import EXPERT, ModelShapes
 from megatron_nvfp4.models.weight_names import WeightId, WeightNames
-from megatron_nvfp4.packing.buckets import Block
+from megatron_nvfp4.packing.buckets import PackedWeight
 from megatron_nvfp4.packing.modelopt import model_tensors
 from megatron_nvfp4.recipe import BF16, PrecisionPlan
 from megatron_nvfp4.recipe.layout import LEAF_MODULES
@@ -68,7 +68,7 @@ def shards_to_send(model: Model, plan: PrecisionPlan, shapes: ModelShapes) -> li
 
 def plan_blocks(
     holdings: Sequence[Sequence[Holding]], plan: PrecisionPlan, shapes: ModelShapes
-) -> list[Block]:
+) -> list[PackedWeight]:
     """From every rank's holdings. Of a shard's replicas the lowest rank packs it, so rank 0 moves least."""
     owners: dict[WeightId, dict[int, int]] = defaultdict(dict)
     described: dict[WeightId, Holding] = {}
@@ -77,7 +77,7 @@ def plan_blocks(
             owners[holding.weight].setdefault(holding.index, rank)
             described[holding.weight] = holding
     names, needed = WeightNames(shapes), dict(model_tensors(shapes))
-    blocks: list[Block] = []
+    blocks: list[PackedWeight] = []
     for weight in sorted(described, key=_order):
         holding, first = described[weight], blocks[-1].matrices.stop if blocks else 0
         parts = {name: needed[name] for name in names.of(weight)}
@@ -86,7 +86,7 @@ def plan_blocks(
             raise InputError(f"No rank holds all shards of {weight}. Build the sync on every rank.")
         precision = plan.precision(weight.layer or 0, weight.role) if weight.role in LEAF_MODULES else BF16
         blocks.append(
-            Block(
+            PackedWeight(
                 weight=weight,
                 format=precision.numerics.weights,
                 parts=parts,
@@ -121,7 +121,7 @@ def _check_shape(holding: Holding, parts: dict[str, tuple[int, ...]]) -> None:
         )
 
 
-def _check_complete(blocks: list[Block], needed: dict[str, tuple[int, ...]], experts: int) -> None:
+def _check_complete(blocks: list[PackedWeight], needed: dict[str, tuple[int, ...]], experts: int) -> None:
     covered: dict[str, list[int]] = defaultdict(list)
     for block in blocks:
         for name in block.parts:

@@ -11,13 +11,13 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 
-from megatron_nvfp4.engines.base import Engine, Manifest, Probe
+from megatron_nvfp4.engines.base import Engine, LogprobCheck, Manifest
 from megatron_nvfp4.errors import InputError, RunError
 from megatron_nvfp4.models.shapes import ModelSource, describe_model
 from megatron_nvfp4.packing.buckets import fill_buckets
 from megatron_nvfp4.recipe import PrecisionPlan
 from megatron_nvfp4.sync.collectives import Ranks
-from megatron_nvfp4.sync.engine_thread import Lane
+from megatron_nvfp4.sync.engine_thread import EngineThread
 from megatron_nvfp4.sync.gather import Packer
 from megatron_nvfp4.sync.shard_plan import Holding, plan_blocks, shards_to_send
 from megatron_nvfp4.trainer.logprobs import measure_probe
@@ -76,7 +76,7 @@ class WeightSync:
         ]
         self._ranks = Ranks({rank for ranks in senders for rank in ranks}, device, timeout)
         self._lanes = {
-            index: Lane(engine, device)
+            index: EngineThread(engine, device)
             for index, engine in enumerate(engines)
             if self._ranks.rank in senders[index]
         }
@@ -155,9 +155,9 @@ class WeightSync:
             self._hurry([lane.reset() for lane in self._lanes.values()], error)
             raise
 
-    def _probe(self) -> Probe:
+    def _probe(self) -> LogprobCheck:
         measured = self._ranks.attempt(lambda: measure_probe(self._model, self._manifest.vocab_size))
-        return Probe(*next(filter(None, self._ranks.gather(measured))))
+        return LogprobCheck(*next(filter(None, self._ranks.gather(measured))))
 
     def _send_buckets(self) -> None:
         in_flight: deque[list[Future]] = deque()

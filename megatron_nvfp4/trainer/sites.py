@@ -43,7 +43,7 @@ class Position:
 
 
 @dataclass(frozen=True)
-class Site:
+class BuiltLinear:
     position: Position
     module: str
     linear: Any
@@ -78,9 +78,9 @@ def layers_of(model: Model) -> Iterator[tuple[Position, nn.Module]]:
             yield Position(True, layer.layer_number - 1), layer
 
 
-def find_sites(model: Model) -> list[Site]:
+def find_sites(model: Model) -> list[BuiltLinear]:
     return [
-        Site(position, module, child)
+        BuiltLinear(position, module, child)
         for position, layer in layers_of(model)
         for path, child in layer.named_modules()
         if (module := module_at(path)) and any(True for _ in child.parameters())

@@ -13,7 +13,7 @@ from megatron_nvfp4.engines.base import Manifest
 from megatron_nvfp4.engines.http import Server
 from megatron_nvfp4.errors import InputError, RunError
 from megatron_nvfp4.models.shapes import ModelShapes, describe_model
-from megatron_nvfp4.packing.buckets import Block, FilledBucket
+from megatron_nvfp4.packing.buckets import FilledBucket, PackedWeight
 from megatron_nvfp4.packing.modelopt import model_tensors
 from megatron_nvfp4.recipe import RecipeWarning
 
@@ -102,7 +102,7 @@ def _slot_prefixes(shapes: ModelShapes) -> dict[str, str]:
     return prefixes
 
 
-def _slot(prefixes: dict[str, str], block: Block, field: str) -> str:
+def _slot(prefixes: dict[str, str], block: PackedWeight, field: str) -> str:
     module, _, kind = next(iter(block.parts)).rpartition(".")
     return prefixes.get(module, f"{module}.") + (kind if field == "weight" else field)
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from megatron_nvfp4.engines.base import Manifest, Probe
+from megatron_nvfp4.engines.base import LogprobCheck, Manifest
 from megatron_nvfp4.engines.http import Server, Silence
 from megatron_nvfp4.engines.remote import CLEANUP_SECONDS, PROBE_TOLERANCE, RemoteEngine, choose
 from megatron_nvfp4.engines.sglang.broadcast import Broadcast
@@ -72,7 +72,7 @@ class SGLangEngine(RemoteEngine):
         if self._checksums is not None:
             self._checksums.add(filled)
 
-    def finish(self, probe: Probe | None) -> float | None:
+    def finish(self, probe: LogprobCheck | None) -> float | None:
         self._transport.end()
         self._server.post("flush_cache")
         if self._checksums is not None:

@@ -7,7 +7,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from megatron_nvfp4.engines.base import Manifest, Probe
+from megatron_nvfp4.engines.base import LogprobCheck, Manifest
 from megatron_nvfp4.engines.http import Refusal, Server
 from megatron_nvfp4.engines.remote import CLEANUP_SECONDS, PROBE_TOLERANCE, RemoteEngine, choose
 from megatron_nvfp4.engines.vllm.nccl import Communicator
@@ -88,7 +88,7 @@ class VLLMEngine(RemoteEngine):
             lambda: group.broadcast(data),
         )
 
-    def finish(self, probe: Probe | None) -> float | None:
+    def finish(self, probe: LogprobCheck | None) -> float | None:
         self._server.post("finish_weight_update")
         if self._check != "probe" or probe is None:
             return None

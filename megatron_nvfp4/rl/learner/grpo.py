@@ -19,7 +19,7 @@ from megatron_nvfp4.trainer.ranks import current_device
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TrainingBatch:
     """A step's rollouts, with this replica's microbatches for each update."""
 
     rollouts: Rollouts
@@ -27,7 +27,7 @@ class Lesson:
     groups_with_signal: int
 
     @classmethod
-    def of(cls, rollouts: Rollouts, config: RunConfig) -> "Lesson":
+    def of(cls, rollouts: Rollouts, config: RunConfig) -> "TrainingBatch":
         """What an update covers does not depend on the layout."""
         rewards = torch.tensor(rollouts.rewards).view(config.rollout.prompts_per_step, -1)
         advantages = group_advantages(rewards)
@@ -46,11 +46,13 @@ class Lesson:
         return [batch for update in self.updates for batch in update]
 
 
-def learn(trainer: Trainer, reference: Passes | None, lesson: Lesson, config: RunConfig) -> dict[str, Any]:
+def learn(
+    trainer: Trainer, reference: Passes | None, training_batch: TrainingBatch, config: RunConfig
+) -> dict[str, Any]:
     """Makes the step's updates, and returns its metrics."""
     if reference is not None:
-        reference.record_logprobs(lesson.updates, "reference")
-    if later := lesson.updates[1:]:  # the first update's own forward gives these
+        reference.record_logprobs(training_batch.updates, "reference")
+    if later := training_batch.updates[1:]:  # the first update's own forward gives these
         trainer.passes.record_logprobs(later, "before")
 
     def losses(batch: MicroBatch, logprobs: Tensor) -> Tensor:
@@ -64,14 +66,14 @@ def learn(trainer: Trainer, reference: Passes | None, lesson: Lesson, config: Ru
             settings=config.objective,
         )
 
-    norms = [trainer.update(batches, losses) for batches in lesson.updates]
+    norms = [trainer.update(batches, losses) for batches in training_batch.updates]
     applied = [norm for norm in norms if norm is not None]
-    rollouts = lesson.rollouts
+    rollouts = training_batch.rollouts
     return {
         "reward": sum(rollouts.rewards) / len(rollouts.rewards),
         "grad_norm": sum(applied) / len(applied) if applied else None,
         "skipped_updates": len(norms) - len(applied),
-        "groups_with_signal": lesson.groups_with_signal,
+        "groups_with_signal": training_batch.groups_with_signal,
         "response_tokens": sum(len(sample.response) for sample in rollouts.samples),
     }
 

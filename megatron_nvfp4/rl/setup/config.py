@@ -135,7 +135,7 @@ def _engine_url(url: str) -> str:
     return url.rstrip("/")
 
 
-class Engine(Section):
+class EngineSettings(Section):
     """Who samples. The admin key of SGLang's servers comes from MEGATRON_NVFP4_ENGINE_KEY."""
 
     kind: Annotated[Literal["builtin", "sglang"], AnyCase] = "builtin"
@@ -167,7 +167,7 @@ class RunConfig(Section):
     recompute: bool = False
     rollout: Rollout = Rollout()
     asynchronous: Asynchronous = Asynchronous()
-    engine: Engine = Engine()
+    engine: EngineSettings = EngineSettings()
     objective: Objective = Objective()
     optimizer: Optimizer = Optimizer()
     parallel: Parallelism = Parallelism()

@@ -7,7 +7,7 @@ import megatron.core
 
 from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.recipe import Precision
-from megatron_nvfp4.trainer.sites import Model, Site, chunks_of, configs_of, split_of, weights_of
+from megatron_nvfp4.trainer.sites import BuiltLinear, Model, chunks_of, configs_of, split_of, weights_of
 
 # Marks a config whose fp4 or fp8 the `te` back end set; a reference model may be built from it again.
 FORMAT_IS_OURS = "_nvfp4_sets_format"
@@ -96,7 +96,7 @@ def _refuse_valued_settings(config: Any) -> None:
         )
 
 
-def refuse_broken_blocks(site: Site, precision: Precision) -> None:
+def refuse_broken_blocks(site: BuiltLinear, precision: Precision) -> None:
     rows, columns = weights_of(site.linear)[0].shape
     if site.module.endswith("fc1") and site.linear.config.gated_linear_unit:
         rows //= 2  # gate and up are exported apart

@@ -8,7 +8,14 @@ from dataclasses import dataclass
 
 from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.recipe import ModelLayout, Precision, PrecisionPlan, Recipe, resolve
-from megatron_nvfp4.trainer.sites import Model, Position, Site, gather_from_stages, language_models, layers_of
+from megatron_nvfp4.trainer.sites import (
+    BuiltLinear,
+    Model,
+    Position,
+    gather_from_stages,
+    language_models,
+    layers_of,
+)
 
 _Contents = dict[Position, frozenset[str]]
 
@@ -25,7 +32,9 @@ class NumberedPlan:
         return self.plan.precision(self.layer(position), module, mtp=position.mtp)
 
 
-def plan_built_model(model: Model, sites: list[Site], recipe: Recipe, hf_layers: int | None) -> NumberedPlan:
+def plan_built_model(
+    model: Model, sites: list[BuiltLinear], recipe: Recipe, hf_layers: int | None
+) -> NumberedPlan:
     contents, mamba = _read_all_stages(model, sites)
     plans = [
         NumberedPlan(resolve(recipe, _layout(contents, size)), size)
@@ -43,7 +52,7 @@ def plan_built_model(model: Model, sites: list[Site], recipe: Recipe, hf_layers:
     return plans[0]
 
 
-def _read_all_stages(model: Model, sites: list[Site]) -> tuple[_Contents, bool]:
+def _read_all_stages(model: Model, sites: list[BuiltLinear]) -> tuple[_Contents, bool]:
     local: dict[Position, set[str]] = {position: set() for position, _ in layers_of(model)}
     for site in sites:
         local[site.position].add(site.module)

@@ -15,7 +15,7 @@ from megatron_nvfp4.numerics import MXFP8, NVFP4
 from megatron_nvfp4.recipe import BF16, Precision, PrecisionPlan
 from megatron_nvfp4.targets.transformer_engine import process_environment, recipe_arguments
 from megatron_nvfp4.trainer.quantize.conflicts import FORMAT_IS_OURS
-from megatron_nvfp4.trainer.sites import Model, Site, chunks_of, configs_of, split_of
+from megatron_nvfp4.trainer.sites import BuiltLinear, Model, chunks_of, configs_of, split_of
 
 
 def build_recipe(precision: Precision) -> Any:
@@ -41,7 +41,9 @@ def build_recipe(precision: Precision) -> Any:
     return recipe_class(**arguments)
 
 
-def check(plan: PrecisionPlan, assignments: list[tuple[Site, Precision]], allow_split_scales: bool) -> None:
+def check(
+    plan: PrecisionPlan, assignments: list[tuple[BuiltLinear, Precision]], allow_split_scales: bool
+) -> None:
     for precision in plan.precisions():
         if precision.quantized:
             build_recipe(precision)
@@ -56,7 +58,7 @@ def check(plan: PrecisionPlan, assignments: list[tuple[Site, Precision]], allow_
             _check_site(site, precision, allow_split_scales)
 
 
-def install(model: Model, plan: PrecisionPlan, assignments: list[tuple[Site, Precision]]) -> None:
+def install(model: Model, plan: PrecisionPlan, assignments: list[tuple[BuiltLinear, Precision]]) -> None:
     quantized = sorted(
         (p for p in plan.precisions() if p.quantized), key=lambda p: (p.format != "nvfp4", p.name)
     )
@@ -100,7 +102,7 @@ def numerics_in_force(linear: Any) -> LinearNumerics:
     )
 
 
-def _check_site(site: Site, precision: Precision, allow_split_scales: bool) -> None:
+def _check_site(site: BuiltLinear, precision: Precision, allow_split_scales: bool) -> None:
     where = f"{site.module} of {site.position}"
     if not hasattr(site.linear, "finish_init"):
         raise InputError(

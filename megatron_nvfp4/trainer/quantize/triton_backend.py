@@ -21,7 +21,7 @@ from megatron_nvfp4.numerics.linear import grouped_linear, linear
 from megatron_nvfp4.numerics.quantizer import AmaxReducer
 from megatron_nvfp4.recipe import Precision
 from megatron_nvfp4.trainer.quantize.weight_quantizer import amax_over, packed_weights
-from megatron_nvfp4.trainer.sites import Model, Site, chunks_of, split_of, weights_of
+from megatron_nvfp4.trainer.sites import BuiltLinear, Model, chunks_of, split_of, weights_of
 
 _DEVICE_OF = {"triton": "cuda", "reference": "cpu"}
 # Under any of these, Megatron's own forward stays in charge of an expert block.
@@ -135,11 +135,11 @@ class _FusedExperts:
         return expert_block(x, *weights, counts, probs, fc1.numerics, fc2.numerics, packed=packed), None
 
 
-def check(site: Site) -> None:
+def check(site: BuiltLinear) -> None:
     _override_for(site)
 
 
-def install(model: Model, assignments: list[tuple[Site, Precision]], backend: str) -> None:
+def install(model: Model, assignments: list[tuple[BuiltLinear, Precision]], backend: str) -> None:
     for site, precision in assignments:
         if precision.quantized:
             _extend(site.linear, _override_for(site))
@@ -150,7 +150,7 @@ def install(model: Model, assignments: list[tuple[Site, Precision]], backend: st
                 _extend(module, _FusedExperts)
 
 
-def _override_for(site: Site) -> type:
+def _override_for(site: BuiltLinear) -> type:
     if isinstance(site.linear, tp.ColumnParallelLinear | tp.RowParallelLinear):
         return _MegatronProduct
     if isinstance(site.linear, GroupedProduct):
