@@ -1,5 +1,6 @@
 """The block-scaled number formats, and the formats that one linear layer computes in."""
 
+import math
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
@@ -11,8 +12,39 @@ def require_choice(name: str, value: object, *choices: object) -> None:
         raise InputError(f"{name} is {value!r}; use {' or '.join(map(repr, choices))}.")
 
 
+class _BlockScaled:
+    """What every format answers about its sizes."""
+
+    block_size: ClassVar[int]
+    codes_per_byte: ClassVar[int]
+    code_type: ClassVar[str]
+    scale_type: ClassVar[str]
+    has_outer_scale: ClassVar[bool]
+
+    @property
+    def ceiling(self) -> int:
+        """What the outer scale maps the largest magnitude to."""
+        return 1
+
+    @property
+    def block_rows(self) -> int:
+        return 1
+
+    def fields(self, rows: int, columns: int) -> dict[str, tuple[str, tuple[int, ...]]]:
+        """What a checkpoint stores for one matrix: each field's type, as torch names it, and its shape."""
+        scalars = ("weight_scale_2", "input_scale") if self.has_outer_scale else ()
+        return {
+            "weight": (self.code_type, (rows, columns // self.codes_per_byte)),
+            "weight_scale": (self.scale_type, (rows, columns // self.block_size)),
+            **dict.fromkeys(scalars, ("float32", ())),
+        }
+
+    def nbytes(self, rows: int, columns: int) -> int:
+        return sum(math.prod(shape) if shape else 4 for _, shape in self.fields(rows, columns).values())
+
+
 @dataclass(frozen=True, kw_only=True)
-class NVFP4:
+class NVFP4(_BlockScaled):
     """E2M1 elements, an E4M3 scale for each block of 16, and a float32 outer scale."""
 
     scaling: Literal["per_tensor", "per_token"] = "per_tensor"
@@ -21,8 +53,8 @@ class NVFP4:
     fast_error: bool = False
     e4m3_max: Literal[256, 448] = 448
 
-    block_size: ClassVar[int] = 16
-    codes_per_byte: ClassVar[int] = 2
+    block_size, codes_per_byte, has_outer_scale = 16, 2, True
+    code_type, scale_type = "uint8", "float8_e4m3fn"
 
     def __post_init__(self) -> None:
         require_choice("scaling", self.scaling, "per_tensor", "per_token")
@@ -43,16 +75,19 @@ class NVFP4:
 
     @property
     def ceiling(self) -> int:
-        """What the outer scale maps the largest magnitude to."""
         return 6 * self.e4m3_max
+
+    @property
+    def block_rows(self) -> int:
+        return 16 if self.block == "16x16" else 1
 
 
 @dataclass(frozen=True)
-class MXFP8:
+class MXFP8(_BlockScaled):
     """E4M3 elements and a power-of-two scale for each block of 32."""
 
-    block_size: ClassVar[int] = 32
-    codes_per_byte: ClassVar[int] = 1
+    block_size, codes_per_byte, has_outer_scale = 32, 1, False
+    code_type, scale_type = "float8_e4m3fn", "uint8"
 
 
 Format = NVFP4 | MXFP8

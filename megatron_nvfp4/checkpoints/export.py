@@ -21,9 +21,9 @@ from megatron_nvfp4.formats import Format
 from megatron_nvfp4.models import plan_model
 from megatron_nvfp4.models.planning import quantized_linears
 from megatron_nvfp4.models.shapes import EXPERT, Linear, ModelShapes
-from megatron_nvfp4.numerics import NVFP4, quantize
 from megatron_nvfp4.numerics.quantizer import FLOAT_TYPES
-from megatron_nvfp4.packing.modelopt import INPUT_SCALE, field_name, model_tensors, outer_scale, stored_fields
+from megatron_nvfp4.packing.modelopt import field_name, model_tensors
+from megatron_nvfp4.packing.pack import pack
 from megatron_nvfp4.recipe import Precision, PrecisionPlan, Recipe, load_recipe
 from megatron_nvfp4.targets.engine import STATIC_SCALE_WARNING
 
@@ -162,19 +162,11 @@ def _convert(job: _Job, source: Source, device: torch.device) -> Iterator[tuple[
         yield job.names[0], _finite(job.names[0], source.read(job.names[0])).contiguous()
         return
     parts = [_finite(name, source.read(name).to(device)) for name in job.names]
-    packed = quantize(torch.cat(parts) if len(parts) > 1 else parts[0], job.format)
-    start = 0
-    for name, part in zip(job.names, parts, strict=True):
-        rows, start = slice(start, start + len(part)), start + len(part)
-        values = {"weight": packed.codes[rows], "weight_scale": packed.scales[rows]}
-        if isinstance(job.format, NVFP4) and packed.amax is not None:
-            values["weight_scale_2"] = outer_scale(packed.amax, job.format.ceiling)
-            values["input_scale"] = torch.tensor(INPUT_SCALE)
-        for field, stored in stored_fields(tuple(part.shape), job.format).items():
-            yield (
-                field_name(name, field),
-                values[field].to("cpu", copy=True).view(stored.dtype).view(stored.shape),
-            )
+    packed = pack([torch.cat(parts) if len(parts) > 1 else parts[0]], job.format)
+    for field, (whole,) in packed.items():
+        pieces = whole.split([len(part) for part in parts]) if whole.ndim else [whole] * len(parts)
+        for name, piece in zip(job.names, pieces, strict=True):
+            yield field_name(name, field), piece.to("cpu", copy=True)
 
 
 def _finite(name: str, tensor: Tensor) -> Tensor:

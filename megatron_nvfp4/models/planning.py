@@ -47,15 +47,9 @@ class Footprint:
 def footprint(plan: PrecisionPlan, shapes: ModelShapes) -> Footprint:
     quantized = packed = 0
     for linear, precision in quantized_linears(plan, shapes):
-        if linear.mtp:
-            continue
-        quantized += linear.weights
-        block_scales = linear.weights // precision.block_size
-        if precision.format == "nvfp4":
-            outer_scales = 8 * linear.copies  # float32, one for the weight and one for its input
-            packed += linear.weights // 2 + block_scales + outer_scales
-        else:
-            packed += linear.weights + block_scales
+        if not linear.mtp and (fmt := precision.numerics.weights):
+            quantized += linear.weights
+            packed += linear.copies * fmt.nbytes(linear.rows, linear.columns)
     total = shapes.parameters
     return Footprint(total, quantized, 2 * total, 2 * (total - quantized) + packed)
 
@@ -89,10 +83,11 @@ def sharding_cautions(plan: PrecisionPlan, parallelism: Parallelism) -> list[str
 def _cut_block(linear: Linear, precision: Precision, ranks: int) -> str | None:
     """Tensor parallelism splits the inputs of a block's second linear, and the outputs of its first."""
     splits_inputs = str(linear.module).endswith((".fc2", ".proj"))
-    block_rows = 16 if precision.format == "nvfp4" and precision.weight_block == "16x16" else 1
+    fmt = precision.numerics.weights
+    assert fmt is not None
     for side, width, parts, block in (
-        ("input", linear.columns, ranks if splits_inputs else 1, precision.block_size),
-        ("output", linear.rows, 1 if splits_inputs else ranks, block_rows),
+        ("input", linear.columns, ranks if splits_inputs else 1, fmt.block_size),
+        ("output", linear.rows, 1 if splits_inputs else ranks, fmt.block_rows),
     ):
         if width % (parts * block):
             shard = f" over {parts} ranks gives {width / parts:g}, which" if parts > 1 else ""

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from megatron_nvfp4.errors import RunError
-from megatron_nvfp4.formats import NVFP4, LinearNumerics
+from megatron_nvfp4.formats import LinearNumerics
 from megatron_nvfp4.numerics.experts import packed_expert_block
 from megatron_nvfp4.numerics.linear import packed_linear
 from megatron_nvfp4.numerics.quantizer import QuantizedTensor
@@ -27,11 +27,10 @@ class Stack:
         self.value: Value
         if fmt is None:
             self.value = empty(columns, torch.bfloat16)
-        elif isinstance(fmt, NVFP4):
-            amax = torch.empty(count, device=device)
-            self.value = QuantizedTensor(empty(columns // 2), empty(columns // fmt.block_size), amax, fmt)
         else:
-            self.value = QuantizedTensor(empty(columns), empty(columns // fmt.block_size), None, fmt)
+            codes, scales = empty(columns // fmt.codes_per_byte), empty(columns // fmt.block_size)
+            amax = torch.empty(count, device=device) if fmt.has_outer_scale else None
+            self.value = QuantizedTensor(codes, scales, amax, fmt)
 
     def load(self, value: Value, first_matrix: int = 0, first_row: int = 0) -> None:
         if getattr(value, "format", None) != getattr(self.value, "format", None):

@@ -66,14 +66,14 @@ def quantize(x: Tensor, fmt: Format) -> QuantizedTensor:
 
 
 def quantize_experts(
-    weights: Sequence[Tensor], fmt: Format, reduce_amax: AmaxReducer | None = None
+    weights: Sequence[Tensor], fmt: Format, reduce_amax: AmaxReducer | None = None, amax: Tensor | None = None
 ) -> QuantizedTensor:
     """Quantizes equally shaped matrices, each with its own outer scale, into one stack."""
     matrices = list(weights)
     check_alike(matrices)
     _check(matrices[0], fmt)
     with torch.no_grad():
-        amax = operators.matrix_amax(matrices) if isinstance(fmt, NVFP4) else None
+        amax = (operators.matrix_amax(matrices) if amax is None else amax) if fmt.has_outer_scale else None
         if amax is not None and reduce_amax:
             amax = _reduced(amax, reduce_amax)
         codes, scales = operators.quantize_matrices(matrices, amax, format_key(fmt))
@@ -186,7 +186,7 @@ def _check(x: Tensor, fmt: Format) -> None:
             f"{type(fmt).__name__} needs a last dimension that is a positive multiple of "
             f"{fmt.block_size}, but the shape is {shape}; pad it or keep this tensor in BF16."
         )
-    if isinstance(fmt, NVFP4) and fmt.block == "16x16" and (len(shape) < 2 or shape[-2] % 16):
+    if (1, *shape)[-2] % fmt.block_rows:
         raise InputError(
             f"16x16 blocks need a multiple of 16 rows, but the shape is {shape}; use block='1x16'."
         )

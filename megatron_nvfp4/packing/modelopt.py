@@ -9,7 +9,6 @@ from torch import Tensor
 
 from megatron_nvfp4.formats import Format
 from megatron_nvfp4.models.shapes import ModelShapes
-from megatron_nvfp4.numerics import NVFP4
 
 # Neutral: there is no calibration, and per-token scales are found at run time.
 INPUT_SCALE = 1.0
@@ -28,16 +27,7 @@ def stored_fields(shape: tuple[int, ...], fmt: Format | None) -> dict[str, Store
     """What holds a weight of this shape, by the word that takes the place of `weight` in its name."""
     if fmt is None:
         return {"weight": Stored(torch.bfloat16, shape)}
-    rows, columns = shape
-    scales = (rows, columns // fmt.block_size)
-    if not isinstance(fmt, NVFP4):
-        return {"weight": Stored(torch.float8_e4m3fn, shape), "weight_scale": Stored(torch.uint8, scales)}
-    return {
-        "weight": Stored(torch.uint8, (rows, columns // 2)),
-        "weight_scale": Stored(torch.float8_e4m3fn, scales),
-        "weight_scale_2": Stored(torch.float32, ()),
-        "input_scale": Stored(torch.float32, ()),
-    }
+    return {field: Stored(getattr(torch, name), size) for field, (name, size) in fmt.fields(*shape).items()}
 
 
 def field_name(name: str, field: str) -> str:

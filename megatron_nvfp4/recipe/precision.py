@@ -1,6 +1,7 @@
 """How one linear layer computes."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 from megatron_nvfp4.formats import MXFP8, NVFP4, LinearNumerics
@@ -37,9 +38,9 @@ class Precision:
     @property
     def block_size(self) -> int:
         """How many consecutive values share a scale."""
-        return {"bf16": 1, "nvfp4": 16, "mxfp8": 32}[self.format]
+        return fmt.block_size if (fmt := self.numerics.weights) else 1
 
-    @property
+    @cached_property
     def numerics(self) -> LinearNumerics:
         """The formats of its weights and activations."""
         if not self.quantized:
