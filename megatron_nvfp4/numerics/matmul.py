@@ -29,12 +29,15 @@ def forward_product(
     activations: Format | None,
     bias: Tensor | None = None,
     reduce_amax: AmaxReducer | None = None,
+    *,
+    spare_rows: bool = False,
 ) -> tuple[Tensor, Tensor | QuantizedTensor]:
     """rows·Wᵀ as Blackwell computes it: exact code-times-scale products, outer scales last.
 
     The rows are `x`, or `swiglu(x, probs)`, quantized to `activations`. They are returned too.
+    With `spare_rows`, `counts` has one more entry, for last rows that belong to no expert.
     """
-    _check(x, probs, weights, counts, activations, bias)
+    _check(x, probs, weights, counts[:-1] if spare_rows else counts, activations, bias)
     rows: Tensor | QuantizedTensor
     if activations is None:
         rows = operand = x if probs is None else operators.swiglu(x, probs)

@@ -5,9 +5,9 @@ from torch import Tensor, nn
 
 from megatron_nvfp4.errors import RunError
 from megatron_nvfp4.formats import LinearNumerics
-from megatron_nvfp4.numerics.experts import packed_expert_block
 from megatron_nvfp4.numerics.linear import packed_linear
 from megatron_nvfp4.numerics.quantizer import QuantizedTensor
+from megatron_nvfp4.numerics.routing import routed_experts
 
 Value = Tensor | QuantizedTensor
 
@@ -55,13 +55,8 @@ class PackedExperts(nn.Module):
 
     def forward(self, hidden: Tensor, chosen: Tensor, probs: Tensor) -> Tensor:
         self.last_chosen = chosen
-        experts, order = chosen.flatten().sort(stable=True)
-        counts = experts.new_zeros(self.fc1.value.shape[0]).index_add_(0, experts, torch.ones_like(experts))
-        rows = hidden[order // chosen.shape[1]]
-        weights, activations = (self.fc1.value, self.fc2.value), (self.fc1.activations, self.fc2.activations)
-        out = packed_expert_block(rows, *weights, counts, probs.flatten()[order], *activations)
-        # Gathered rather than added in place, so that the sum's order is fixed.
-        return torch.empty_like(out).index_copy_(0, order, out).view(*chosen.shape, -1).sum(1)
+        fc1, fc2 = self.fc1, self.fc2
+        return routed_experts(hidden, chosen, probs, fc1.value, fc2.value, fc1.activations, fc2.activations)
 
 
 class PackedLinear(nn.Module):

@@ -3,7 +3,8 @@
 Each function here gives an operator's signature and the shapes of its results, which is all that
 `torch.compile` needs. Its namesakes in `kernels.cpu` and `kernels.gpu` do the work, and load on
 first use. Callers check shapes first, because the kernels read raw memory. A `str` argument is a
-`format_key`. Rows are sorted by expert, and `counts` holds the rows of each.
+`format_key`. Rows are sorted by expert, and `counts` holds the rows of each. For a forward product
+it may end with one more entry: spare rows of no expert, whose results are undefined.
 """
 
 from collections.abc import Callable
@@ -158,3 +159,21 @@ def packed_input_gradient(
 def weight_gradient(grad: Tensor, x: Tensor, counts: Tensor) -> Tensor:
     """dYᵀ·X for each expert, stacked."""
     return grad.new_empty(counts.shape[0], grad.shape[1], x.shape[1])
+
+
+@_operator
+def sort_by_expert(chosen: Tensor, probs: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Gives each of [tokens, top k] choices a row, stably sorted. Choices of no expert get the spare rows.
+
+    Returns `counts`, each row's token, each row's probability, and each choice's row (-1 if spare).
+    """
+    counts, tokens, rows = (
+        chosen.new_empty(shape, dtype=torch.int32) for shape in (experts + 1, chosen.numel(), chosen.shape)
+    )
+    return counts, tokens, probs.new_empty(chosen.numel()), rows
+
+
+@_operator
+def add_rows(x: Tensor, rows: Tensor) -> Tensor:
+    """For each line of `rows`, the float32 sum of those rows of `x` in ascending order, leaving out -1."""
+    return x.new_empty(rows.shape[0], x.shape[1])

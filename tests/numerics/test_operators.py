@@ -27,6 +27,8 @@ def test_every_operator_passes_opcheck(device):
         ("packed_product", x, probs, tokens, *packed, counts, None, x.dtype),
         ("packed_input_gradient", grad, *packed, counts),
         ("weight_gradient", grad, x, counts),
+        ("sort_by_expert", counts.repeat(2, 1) - 1, probs[:6].view(2, 3), 5),
+        ("add_rows", x, counts.int().repeat(2, 1) - 1),
     ]
     defined = {name for name, value in vars(operators).items() if isinstance(value, torch._ops.OpOverload)}
     assert {name for name, *_ in calls} == defined

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from megatron_nvfp4.numerics import MXFP8, quantize
+from megatron_nvfp4.numerics import MXFP8, operators, quantize
 from megatron_nvfp4.numerics.experts import expert_block, weighted_swiglu
 from megatron_nvfp4.numerics.linear import grouped_linear
 from megatron_nvfp4.numerics.quantizer import row_amax
@@ -56,6 +56,7 @@ def quick_interpreter_run():
         "test_quantize.py::test_hard_rows_do_not_disturb_each_other",
         "test_quantize.py::test_near_ties_follow_the_exact_error_where_the_fast_one_differs[cpu-mae]",
         "test_linear.py::test_output_and_gradients_equal_autograds[cpu-few-nvfp4-rl]",
+        "test_routing.py::test_each_token_gets_its_own_experts[cpu-nvfp4-rl]",
         "test_linear.py::test_swiglu_equals_autograds[cpu-24]",
     ) as process:
         yield process
@@ -70,6 +71,7 @@ def test_every_kernel_compiles(capability):
         weighted_swiglu(grouped_linear(x, fc1, counts, NUMERICS["nvfp4-rl"]), probs).sum().backward()
         quantize(x, MXFP8()).dequantize()
         row_amax(x)
+        operators.add_rows(x, operators.sort_by_expert(counts[None], probs[None, :2], 4)[3])
     check(kernels, capability)
     source = "".join(path.read_text() for path in KERNELS.glob("*.py"))
     launched = set(re.findall(r"def (\w+)\(", source)) & set(re.findall(r"^ +(\w+)\[", source, re.MULTILINE))
@@ -109,4 +111,4 @@ def test_kernels_in_the_interpreter(quick_interpreter_run):
 @pytest.mark.slow
 def test_everything_in_the_interpreter():
     selection = "not threads and not published and not refused"
-    assert_passes(interpret("test_quantize.py", "test_linear.py", "-k", selection))
+    assert_passes(interpret("test_quantize.py", "test_linear.py", "test_routing.py", "-k", selection))

@@ -13,9 +13,11 @@ from megatron_nvfp4.numerics.kernels.cpu.products import (
     product,
     weight_gradient,
 )
+from megatron_nvfp4.numerics.kernels.cpu.routing import add_rows, sort_by_expert
 from megatron_nvfp4.numerics.reference import swiglu, swiglu_gradient
 
 __all__ = [
+    "add_rows",
     "matrix_amax",
     "packed_input_gradient",
     "packed_product",
@@ -23,6 +25,7 @@ __all__ = [
     "quantize_matrices",
     "quantize_rows",
     "row_amax",
+    "sort_by_expert",
     "swiglu",
     "swiglu_gradient",
     "weight_gradient",

@@ -16,6 +16,7 @@ from megatron_nvfp4.numerics.kernels.cpu.convert import widen
 
 def product(x: Tensor, weights: list[Tensor], counts: Tensor, bias: Tensor | None, transpose: bool) -> Tensor:
     matrices = weights[0] if weights[0].ndim == 3 else weights
+    counts = _without_spare_rows(counts, len(matrices))
 
     def matrix(expert: int) -> Tensor:
         return matrices[expert].float().T if transpose else matrices[expert].float()
@@ -36,6 +37,8 @@ def packed_product(
     bias: Tensor | None,
     dtype: torch.dtype,
 ) -> Tensor:
+    counts = _without_spare_rows(counts, len(codes))
+
     def matrix(expert: int) -> Tensor:
         return widen(codes[expert], scales[expert], None, fmt, torch.float32).T
 
@@ -62,6 +65,11 @@ def weight_gradient(grad: Tensor, x: Tensor, counts: Tensor) -> Tensor:
     for expert, rows in _segments(counts, len(x)):
         out[expert] = grad[rows].T @ x[rows]
     return out
+
+
+def _without_spare_rows(counts: Tensor, experts: int) -> Tensor:
+    """Gives them to the last expert. Only a GPU gains from skipping them."""
+    return torch.cat([counts[: experts - 1], counts[experts - 1 :].sum(0, True, dtype=counts.dtype)])
 
 
 def _multiply(x: Tensor, matrix: Callable[[int], Tensor], counts: Tensor, width: int) -> Tensor:

@@ -10,8 +10,10 @@ from megatron_nvfp4.numerics.kernels.gpu.products import (
     weight_gradient,
 )
 from megatron_nvfp4.numerics.kernels.gpu.quantize import quantize_matrices, quantize_rows
+from megatron_nvfp4.numerics.kernels.gpu.routing import add_rows, sort_by_expert
 
 __all__ = [
+    "add_rows",
     "matrix_amax",
     "packed_input_gradient",
     "packed_product",
@@ -19,6 +21,7 @@ __all__ = [
     "quantize_matrices",
     "quantize_rows",
     "row_amax",
+    "sort_by_expert",
     "swiglu",
     "swiglu_gradient",
     "weight_gradient",

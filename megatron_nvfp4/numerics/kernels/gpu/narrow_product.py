@@ -35,7 +35,7 @@ def narrow_product(
     out = x.new_empty(rows, width, dtype=dtype)
     if not rows:
         return out
-    tiles = tile_table(counts, rows, tiling.rows)
+    tiles = tile_table(counts, len(codes), rows, tiling.rows)
     words = dense(codes).view(torch.int32).flatten(0, 1)
     block = [tiling.columns, tiling.depth // 4 // fmt.codes_per_byte]
     _narrow_product[(len(tiles) * triton.cdiv(width, tiling.columns),)](

@@ -18,29 +18,32 @@ class Tiling(NamedTuple):
     stages: int
 
 
-def tile_table(counts: Tensor, rows: int, tile_rows: int) -> Tensor:
+def tile_table(counts: Tensor, experts: int, rows: int, tile_rows: int) -> Tensor:
     """A line for as many tiles as there can be: expert, first row, the expert's end, tiles in use.
 
-    On a line that is not in use, the first row is not below the end.
+    On a line that is not in use, the first row is not below the end. Rows past `experts` get no tile.
     """
     busy = min(rows, len(counts))
     table = counts.new_empty(busy + (rows - busy) // tile_rows, 4, dtype=torch.int32)
     # Only debug builds keep their assertions.
     _tile_table[(len(table),)](
-        counts, table, rows, len(counts), tile_rows, num_warps=1, debug=True, sanitize_overflow=False
-    )
+        counts, table, experts, rows, len(counts), tile_rows,
+        num_warps=1, debug=True, sanitize_overflow=False,
+    )  # fmt: skip
     return table
 
 
-@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["counts"])
+@triton.jit(do_not_specialize=["experts", "rows"], do_not_specialize_on_alignment=["counts"])
 def _tile_table(
-    counts: tl.tensor, table: tl.tensor, rows: tl.tensor, EXPERTS: tl.constexpr, TILE_ROWS: tl.constexpr
-) -> None:
-    expert = tl.arange(0, triton.next_power_of_2(EXPERTS))
-    sizes = tl.load(counts + expert, expert < EXPERTS, 0).to(tl.int32)
+    counts: tl.tensor, table: tl.tensor, experts: tl.tensor, rows: tl.tensor,
+    COUNTS: tl.constexpr, TILE_ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    expert = tl.arange(0, triton.next_power_of_2(COUNTS))
+    sizes = tl.load(counts + expert, expert < COUNTS, 0).to(tl.int32)
     tl.device_assert(
         (tl.sum(sizes) == rows) & (sizes >= 0), "The experts' row counts must add up to the input's."
     )
+    sizes = tl.where(expert < experts, sizes, 0)
     tile = tl.program_id(0)
     tiles = (sizes + (TILE_ROWS - 1)) // TILE_ROWS
     ends = tl.cumsum(tiles, 0)

@@ -48,6 +48,7 @@ def wide_product(
     if not rows:
         return x.new_empty(0, width, dtype=dtype)
     tiling = choose_tiling(x.device, x.dtype, dtype)
+    experts = len(weights[0]) if weights[0].ndim == 3 else len(weights)
     x, out = whole_lines(x), x.new_empty(rows, width + -width % 8, dtype=dtype)
     weights, addresses = locate([whole_lines(w) for w in weights] if weights[0].shape[-1] % 8 else weights)
     block = [1, tiling.columns, tiling.depth] if transpose else [1, tiling.depth, tiling.columns]
@@ -55,7 +56,7 @@ def wide_product(
     _wide_product[(hardware(x.device)[1] * 8 // tiling.warps,)](
         TensorDescriptor.from_tensor(x, [tiling.rows, tiling.depth]), *_describe(weights, addresses, block),
         create_ragged_descriptor(out, [tiling.rows, tiling.columns // 2]),
-        tile_table(counts, rows, tiling.rows), optional_dense(bias), optional_dense(x_amax),
+        tile_table(counts, experts, rows, tiling.rows), optional_dense(bias), optional_dense(x_amax),
         optional_dense(weight_amax), width, x.shape[1], transpose, *scale_settings,
         tiling.rows, tiling.columns, tiling.depth,
         num_warps=tiling.warps, num_stages=tiling.stages, enable_fp_fusion=False,

@@ -1,0 +1,33 @@
+"""A layer of routed experts for a sampler: sort the tokens, run the trainer's block, add the results."""
+
+from torch import Tensor
+
+from megatron_nvfp4.errors import InputError
+from megatron_nvfp4.formats import Format
+from megatron_nvfp4.numerics import matmul, operators
+from megatron_nvfp4.numerics.quantizer import QuantizedTensor
+
+
+def routed_experts(
+    hidden: Tensor,
+    chosen: Tensor,
+    probs: Tensor,
+    fc1: QuantizedTensor | Tensor,
+    fc2: QuantizedTensor | Tensor,
+    fc1_activations: Format | None,
+    fc2_activations: Format | None,
+) -> Tensor:
+    """`chosen` and `probs` are [tokens, top k]. A choice of -1 is another rank's expert, and costs nothing.
+
+    A token's results are added in float32, in the order of their experts, and rounded once.
+    """
+    if chosen.shape != probs.shape or chosen.ndim != 2 or len(chosen) != len(hidden):
+        raise InputError(
+            f"{len(hidden)} tokens need experts and probabilities of one shape, [tokens, top k], but "
+            f"these are {tuple(chosen.shape)} and {tuple(probs.shape)}."
+        )
+    counts, tokens, row_probs, rows = operators.sort_by_expert(chosen, probs, fc1.shape[0])
+    x = hidden.detach().index_select(0, tokens)
+    x, _ = matmul.forward_product(x, None, fc1, counts, fc1_activations, spare_rows=True)
+    x, _ = matmul.forward_product(x, row_probs, fc2, counts, fc2_activations, spare_rows=True)
+    return operators.add_rows(x, rows)
