@@ -17,7 +17,8 @@ from megatron_nvfp4.tasks.sorting import SortingTask
 from megatron_nvfp4.trainer.build.initial_weights import CheckpointWeights, fill_weights, random_weights
 from megatron_nvfp4.trainer.build.model import build_chunks
 from megatron_nvfp4.trainer.checkpoint import load_state
-from megatron_nvfp4.trainer.quantize.apply import apply_recipe
+from megatron_nvfp4.trainer.quantize.apply import apply_plan
+from megatron_nvfp4.trainer.quantize.numbering import NumberedPlan
 from megatron_nvfp4.trainer.ranks import current_device, free_memory
 
 _RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
@@ -25,19 +26,13 @@ _RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "r
 
 def unfilled_policy(run: Run, quiet: bool = False) -> list[Any]:
     chunks = _build(run)
-    config = run.config
-    apply_recipe(
-        chunks,
-        run.plan.recipe,
-        backend=config.backend,
-        allow_split_scales=config.allow_split_scales,
-        quiet=quiet,
-    )
+    plan = NumberedPlan(run.plan, positions_per_layer=1)
+    apply_plan(chunks, plan, run.config.backend, run.config.allow_split_scales, quiet)
     return chunks
 
 
 def frozen_policy(run: Run, like: Passes) -> Passes:
-    """With its weights unset."""
+    """A second model under the same plan, which takes no gradients. The caller fills its weights."""
     return replace(like, chunks=[chunk.requires_grad_(False) for chunk in unfilled_policy(run, quiet=True)])
 
 

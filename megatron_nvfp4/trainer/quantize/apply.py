@@ -42,17 +42,23 @@ def apply_recipe(
         hf_layers: the Hugging Face model's layer count, for a `HybridModel` that leaves it open.
         quiet: do not print the table of what the model runs.
     """
-    loaded = load_recipe(recipe)
+    numbered = plan_built_model(model, find_sites(model), load_recipe(recipe), hf_layers)
+    apply_plan(model, numbered, backend, allow_split_scales, quiet)
+    return numbered.plan
+
+
+def apply_plan(
+    model: Model, numbered: NumberedPlan, backend: str, allow_split_scales: bool, quiet: bool
+) -> None:
+    """`apply_recipe`, for a caller that has resolved the plan already."""
     if earlier := applied_to(model):
         raise InputError(
             f"The model already runs recipe '{earlier.numbered.plan.recipe.name}', and quantizers outlive "
-            f"a change of recipe. Build the model again to apply '{loaded.name}'."
+            f"a change of recipe. Build the model again to apply '{numbered.plan.recipe.name}'."
         )
-    sites = find_sites(model)
-    numbered = plan_built_model(model, sites, loaded, hf_layers)
     chosen = choose_backend(backend, numbered.plan)
     refuse_conflicts(model, chosen.name)
-    assignments = [(site, numbered.precision(site.position, site.module)) for site in sites]
+    assignments = [(site, numbered.precision(site.position, site.module)) for site in find_sites(model)]
     for site, precision in assignments:
         if precision.quantized:
             if chosen.name != "te":
@@ -69,7 +75,6 @@ def apply_recipe(
         _verify_at_first_forward(chunk, numbered)
     if not quiet:
         print_report(model, numbered, chosen)
-    return numbered.plan
 
 
 def applied_to(model: Model) -> Applied | None:
