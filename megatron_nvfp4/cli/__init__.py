@@ -22,7 +22,7 @@ from megatron_nvfp4.cli import (
     simulate,
     train,
 )
-from megatron_nvfp4.cli.output import printable
+from megatron_nvfp4.cli.output import notices_on_stderr, printable
 from megatron_nvfp4.errors import InputError, RunError
 
 __all__ = ["main"]
@@ -64,7 +64,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     warnings.formatwarning = format_warning  # type: ignore[assignment]
     try:
-        app(arguments, prog_name="megatron-nvfp4")
+        with notices_on_stderr():
+            app(arguments, prog_name="megatron-nvfp4")
     except (InputError, RunError) as error:
         print(f"error: {printable(error)}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,5 +1,5 @@
+import logging
 import shlex
-import sys
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated
 
@@ -47,7 +47,7 @@ def launch(
 
     planned = plan_job(config, cluster, recipe=recipe, overrides=overrides or (), out=out, resume=resume)
     for warning in planned.warnings:
-        print(f"warning: {printable(warning)}", file=sys.stderr)
+        logging.getLogger(__name__).warning(warning)
     folder, on_slurm = planned.folder, planned.cluster.scheduler == "slurm"
     if on_slurm:
         import_nemo_run_without_torch()

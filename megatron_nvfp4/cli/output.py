@@ -1,10 +1,13 @@
 """Printing for people and for programs."""
 
 import json
+import logging
 import re
 import shutil
+import sys
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -12,6 +15,27 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 def printable(text: object) -> str:
     """Text from a user's file must not steer the terminal."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        # Looked up each time, since a progress bar replaces the stream while it is shown.
+        print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def notices_on_stderr() -> Iterator[None]:
+    """Prints what the package logs, once, whatever handlers a library has given the root logger."""
+    logger = logging.getLogger("megatron_nvfp4")
+    earlier = logger.handlers, logger.propagate, logger.level
+    logger.handlers, logger.propagate = [*logger.handlers, _Notices()], False
+    logger.setLevel(logger.level or logging.INFO)
+    try:
+        yield
+    finally:
+        logger.handlers, logger.propagate, level = earlier
+        logger.setLevel(level)
 
 
 def print_json(content: object) -> None:

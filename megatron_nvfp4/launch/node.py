@@ -5,6 +5,7 @@ The role scripts start this. Its arguments are not public.
 
 import argparse
 import json
+import logging
 import os
 import signal
 import sys
@@ -27,6 +28,7 @@ from megatron_nvfp4.targets.engine import KEY_VARIABLE
 
 URLS_VARIABLE = "MEGATRON_NVFP4_ENGINE_URLS"
 _SECONDS_BETWEEN_POLLS = 0.5
+_logger = logging.getLogger("megatron_nvfp4.launch.node")
 
 
 class Node:
@@ -106,7 +108,7 @@ class Node:
         for caution in require_agreement(
             shapes, plan_model(self.config.recipe, shapes), None, rollout, [checkpoint]
         ):
-            self.say(f"warning: {caution}")
+            self.say(f"warning: {caution}", logging.WARNING)
 
     def _ports(self, node: int) -> range:
         first = self.options.port + node * self.options.servers
@@ -145,8 +147,8 @@ class Node:
                 )
             time.sleep(_SECONDS_BETWEEN_POLLS)
 
-    def say(self, message: str) -> None:
-        print(f"[{self.options.role} {self.index}] {message}", file=sys.stderr, flush=True)
+    def say(self, message: str, level: int = logging.INFO) -> None:
+        _logger.log(level, "[%s %d] %s", self.options.role, self.index, message)
 
 
 def _nodes(role: str) -> dict[str, str]:
@@ -170,6 +172,8 @@ def main(arguments: Sequence[str]) -> None:
         parser.add_argument(flag, type=int, default=0)
     for flag in ("--doctor", "--script"):
         parser.add_argument(flag, action="store_true")
+    logging.basicConfig(format="%(message)s")
+    _logger.setLevel(logging.INFO)
     split = arguments.index("--")
     options, processes = parser.parse_args(arguments[:split]), Processes()
     for number in (signal.SIGTERM, signal.SIGUSR1):

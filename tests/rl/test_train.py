@@ -122,7 +122,7 @@ def test_each_family_with_every_kind_of_linear_quantized(tmp_path, family):
     assert line["logprob_gap"] < 0.1
 
 
-def test_a_prompts_file_with_a_maths_reward(tmp_path, capsys):
+def test_a_prompts_file_with_a_maths_reward(tmp_path, caplog):
     lines = [
         {"prompt": "1 + 1?", "label": 2},
         {"prompt": [{"role": "user", "content": "And 2 + 20?"}], "label": "22"},
@@ -131,7 +131,7 @@ def test_a_prompts_file_with_a_maths_reward(tmp_path, capsys):
     [line] = train(tmp_path / "run", *FAST, "steps=1", f"prompts={tmp_path / 'prompts.jsonl'}", "reward=math")
     assert (line["reward"], line["grad_norm"]) == (0, 0)
     assert line["logprob_gap"] < 0.05
-    assert "nothing to learn from" in capsys.readouterr().err
+    assert "nothing to learn from" in caplog.text
 
 
 def test_microbatches_add_up_to_the_same_gradient(tmp_path):
@@ -207,9 +207,9 @@ def test_a_non_finite_step_changes_nothing(started, monkeypatch, fault):
     assert_sampler_follows_trainer([healed])
 
 
-def test_skipped_updates_are_announced_and_end_the_run_if_they_persist(tmp_path, monkeypatch, capsys):
+def test_skipped_updates_are_announced_and_end_the_run_if_they_persist(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(grpo, "token_losses", lambda logprobs, **_: logprobs * torch.nan)
     with pytest.raises(RunError, match="not finite for 2 steps in a row"):
         train(tmp_path, "steps=5", "optimizer.max_skipped_steps=2")
-    assert "Step 1: the loss or gradient is not finite, so the update was skipped." in capsys.readouterr().err
+    assert "Step 1: the loss or gradient is not finite, so the update was skipped." in caplog.text
     assert [line["grad_norm"] for line in metrics_in(tmp_path)] == [None, None]

@@ -1,5 +1,6 @@
-"""What a run shows on standard error: notices and a progress bar, from rank 0."""
+"""A run's notices, which go through `logging`, and its progress bar. Only rank 0 shows them."""
 
+import logging
 import time
 from collections.abc import Iterator
 
@@ -7,6 +8,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
 _SECONDS_BETWEEN_LOG_LINES = 10
+_logger = logging.getLogger(__name__)
 
 
 class Display:
@@ -14,12 +16,16 @@ class Display:
         self._console = Console(
             stderr=True, quiet=not shown, highlight=False, markup=False, emoji=False, soft_wrap=True
         )
-        self._notices = notices
+        self._notices = notices and shown
         self.status = ""
 
     def say(self, message: str) -> None:
         if self._notices:
-            self._console.print(message)
+            _logger.info(message)
+
+    def warn(self, message: str) -> None:
+        if self._notices:
+            _logger.warning(message)
 
     def track(self, steps: range, title: str) -> Iterator[int]:
         """A bar on a terminal; in a log, a line now and then."""
