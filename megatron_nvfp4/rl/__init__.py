@@ -1,4 +1,4 @@
-"""A compact GRPO loop: the smallest honest one that proves a recipe."""
+"""`train`: a single-turn GRPO loop on Megatron's model, optimizer and checkpoints."""
 
 from megatron_nvfp4.tasks.rewards import register_reward
 

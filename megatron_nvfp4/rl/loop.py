@@ -3,6 +3,7 @@
 import resource
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,7 +33,7 @@ _SMALL_MODEL = 5_000_000
 
 @dataclass
 class Progress:
-    """With the seed, this is all the data position and random state that there is."""
+    """How far the run has come. Every random draw follows from this and the seed."""
 
     steps: int = 0
     problems: int = 0
@@ -52,9 +53,13 @@ def train(run: Run, quiet: bool = False) -> None:
         on_first_rank(lambda: _claim_folder(run, stack))  # before any engine hears from us
         loop = Loop(run, quiet)
         stack.enter_context(closing(loop))
-        on_first_rank(lambda: run.folder.begin(run.config, run.plan.recipe, loop.progress.steps))
+        config, recipe, done = run.config, run.plan.recipe, loop.progress.steps
+        on_first_rank(lambda: run.folder.begin(config, recipe, done))
+        # The job's variables may hold keys.
+        described = config.model_dump(exclude={"job"}) | {"recipe": recipe.to_yaml()}
+        trackers = tracking(config.tracking, run.folder, recipe.name, described, done)
         logs: list[Log] = [run.folder.log]
-        on_first_rank(lambda: logs.append(stack.enter_context(tracking(run, loop.progress.steps))))
+        on_first_rank(lambda: logs.append(stack.enter_context(trackers)))
         loop.finish(logs)
 
 
@@ -90,14 +95,29 @@ class Loop:
         self.sampler, self.sync = connect_sampler(
             run, self.trainer.chunks, self.progress.weight_version, self.display
         )
-        self._queue = RolloutQueue(self.sampler, run, self.progress.problems)
-        self.schedule = Schedule(run, self.trainer.passes, self.sync, self._queue)
+        self._queue = RolloutQueue(
+            self.sampler,
+            run.task,
+            run.reward,
+            config.rollout,
+            seed=config.seed,
+            first_problem=self.progress.problems,
+            in_background=config.asynchronous.max_staleness > 0,
+        )
+        passes = self.trainer.passes
+        then = policies.frozen_policy(run, passes) if config.asynchronous.keeps_sampled_policy else None
+        prepare = partial(
+            grpo.TrainingBatch.of, group_size=config.rollout.samples_per_prompt, settings=config.optimizer
+        )
+        self.schedule = Schedule(
+            config.asynchronous, config.steps, self.sync, self._queue, prepare, passes, then
+        )
         self._skipped_in_a_row = 0
 
     def step(self) -> dict[str, Any]:
         config, done, started = self.run.config, self.progress.steps, now()
         training_batch, on_the_way = self.schedule.next_batch(done)
-        learned = grpo.learn(self.trainer, self.reference, training_batch, config)
+        learned = grpo.learn(self.trainer, self.reference, training_batch, config.objective)
         staleness = done - training_batch.rollouts.weights.steps
         separable = not staleness or config.asynchronous.separate_mismatch
         mismatch = mismatch_metrics(
@@ -163,7 +183,7 @@ class Loop:
         on_first_rank(lambda: [log(metrics) for log in logs])
         self.display.status = f"reward {metrics['reward']:.3f}, logprob gap {metrics['logprob_gap']:.4f}"
         if metrics["skipped_updates"]:
-            self.display.say(
+            self.display.warn(
                 f"Step {metrics['step']}: the loss or gradient is not finite, so the update was skipped."
             )
         self._skipped_in_a_row = self._skipped_in_a_row + 1 if metrics["grad_norm"] is None else 0
@@ -196,8 +216,8 @@ class Loop:
                 f"Mean reward: {first:.3f} over the first fifth of the steps, {last:.3f} over the last."
             )
         if not any(line["groups_with_signal"] for line in metrics):
-            self.display.say(
-                "warning: all samples of each prompt got the same reward, so there was nothing to learn "
+            self.display.warn(
+                "all samples of each prompt got the same reward, so there was nothing to learn "
                 f"from. {self.run.remedy_for_no_signal}"
             )
         self.display.say(f"Wrote {folder.metrics} and {folder.plot.name}.")

@@ -13,8 +13,11 @@ import torch.distributed as dist
 
 from megatron_nvfp4.errors import RunError
 from megatron_nvfp4.rl.engines import Sampler
-from megatron_nvfp4.rl.setup.run import Run
+from megatron_nvfp4.rl.setup.config import Rollout
 from megatron_nvfp4.sampler.types import Request, Sample
+from megatron_nvfp4.tasks.problems import PromptsTask
+from megatron_nvfp4.tasks.rewards import Reward
+from megatron_nvfp4.tasks.sorting import SortingTask
 from megatron_nvfp4.trainer.ranks import current_device, on_every_rank
 
 
@@ -55,11 +58,22 @@ class _Order:
 class RolloutQueue:
     """Each rank samples and scores an equal share of a batch, so all of them must call this together."""
 
-    def __init__(self, sampler: Sampler, run: Run, first_problem: int) -> None:
-        self._sampler, self._run, self._next_problem = sampler, run, first_problem
+    def __init__(
+        self,
+        sampler: Sampler,
+        task: PromptsTask | SortingTask,
+        reward: Reward,
+        settings: Rollout,
+        *,
+        seed: int,
+        first_problem: int,
+        in_background: bool,
+    ) -> None:
+        self._sampler, self._task, self._reward, self._settings = sampler, task, reward, settings
+        self._seed, self._next_problem = seed, first_problem
         self._orders: deque[_Order] = deque()
         self._device = current_device()
-        self._worker = ThreadPoolExecutor(1, "sampler") if run.config.asynchronous.max_staleness else None
+        self._worker = ThreadPoolExecutor(1, "sampler") if in_background else None
         self.waited_seconds = 0.0
 
     def __len__(self) -> int:
@@ -67,17 +81,16 @@ class RolloutQueue:
 
     def order(self, weights: Weights) -> None:
         """Asks for the next batch. The sampler's weights must stay as they are until it is drawn."""
-        config = self._run.config
-        group, total = config.rollout.samples_per_prompt, config.rollout.samples_per_step
+        group, total = self._settings.samples_per_prompt, self._settings.samples_per_step
         rank, ranks = dist.get_rank(), dist.get_world_size()
         numbers = [
             divmod(self._next_problem * group + index, group)
             for index in range(total * rank // ranks, total * (rank + 1) // ranks)
         ]
-        self._next_problem += config.rollout.prompts_per_step
-        problems = [self._run.task.problem(number) for number, _ in numbers]
+        self._next_problem += self._settings.prompts_per_step
+        problems = [self._task.problem(number) for number, _ in numbers]
         requests = [
-            Request(problem.tokens, zlib.crc32(f"{config.seed} {number} {repeat}".encode()))
+            Request(problem.tokens, zlib.crc32(f"{self._seed} {number} {repeat}".encode()))
             for problem, (number, repeat) in zip(problems, numbers, strict=True)
         ]
         drawn = self._worker.submit(self._draw, requests) if self._worker else self._draw_now(requests)
@@ -110,10 +123,10 @@ class RolloutQueue:
             self._worker.shutdown(cancel_futures=True)
 
     def _score(self, order: _Order) -> _Share:
-        share, decode = order.drawn.result(), self._run.task.tokenizer.decode
+        share, decode = order.drawn.result(), self._task.tokenizer.decode
         pairs = zip(share.samples, order.labels, strict=True)
         return replace(
-            share, rewards=[self._run.reward(decode(sample.response), label) for sample, label in pairs]
+            share, rewards=[self._reward(decode(sample.response), label) for sample, label in pairs]
         )
 
     @contextmanager
@@ -135,7 +148,5 @@ class RolloutQueue:
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)  # each thread has its own
         started = time.perf_counter()
-        samples = self._sampler.generate(
-            requests, self._run.config.rollout.sampling(self._run.task.tokenizer.stop_tokens)
-        )
+        samples = self._sampler.generate(requests, self._settings.sampling(self._task.tokenizer.stop_tokens))
         return _Share(samples, time.perf_counter() - started)

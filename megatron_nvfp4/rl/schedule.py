@@ -6,6 +6,7 @@ them. So which weights sample which batch never depends on timing, and a run can
 
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,22 +14,30 @@ import torch
 from megatron_nvfp4.rl.learner import policies
 from megatron_nvfp4.rl.learner.grpo import TrainingBatch
 from megatron_nvfp4.rl.learner.passes import Passes
-from megatron_nvfp4.rl.rollouts import RolloutQueue, Weights
-from megatron_nvfp4.rl.setup.run import Run
+from megatron_nvfp4.rl.rollouts import RolloutQueue, Rollouts, Weights
+from megatron_nvfp4.rl.setup.config import Asynchronous
 from megatron_nvfp4.sync.weight_sync import WeightSync
 
 
 class Schedule:
-    def __init__(self, run: Run, trainer: Passes, sync: WeightSync, queue: RolloutQueue) -> None:
-        self._config, self._settings = run.config, run.config.asynchronous
-        self._trainer, self._sync, self._queue = trainer, sync, queue
+    def __init__(
+        self,
+        settings: Asynchronous,
+        steps: int,
+        sync: WeightSync,
+        queue: RolloutQueue,
+        prepare: Callable[[Rollouts], TrainingBatch],
+        trainer: Passes,
+        then: Passes | None,
+    ) -> None:
+        """`then` keeps the trainer's weights of the last sync, to tell staleness from quantization."""
+        self._settings, self._steps, self._sync, self._queue = settings, steps, sync, queue
+        self._prepare, self._trainer, self._then = prepare, trainer, then
         self._ready: deque[TrainingBatch] = deque()
         self._synced: Weights | None = None
-        # The trainer as it was at the last sync, which tells staleness from quantization.
-        self._then = policies.frozen_policy(run, trainer) if self._settings.keeps_sampled_policy else None
 
     def next_batch(self, steps_done: int) -> tuple[TrainingBatch, dict[str, Any]]:
-        """Also gives the metrics of what it did on the way."""
+        """The batch, and the metrics of the sync and of the wait for it."""
         waited = self._queue.waited_seconds
         metrics = {"sync_bytes": 0, "sync_check": None, "sync_seconds": 0.0}
         if self._synced is None or steps_done - self._synced.steps >= self._settings.sync_interval:
@@ -42,7 +51,7 @@ class Schedule:
         sent = self._sync.update()
         seconds = now() - started
         self._synced, drawn = Weights(sent.version, steps_done), len(self._queue)
-        wanted = min(self._settings.max_staleness + 1, self._config.steps - steps_done)
+        wanted = min(self._settings.max_staleness + 1, self._steps - steps_done)
         for _ in range(max(wanted, 1) - drawn - len(self._ready)):
             self._queue.order(self._synced)
         if self._then is not None:
@@ -53,7 +62,7 @@ class Schedule:
         return {"sync_bytes": sent.bytes_sent, "sync_check": checks, "sync_seconds": seconds}
 
     def _take(self, steps_done: int) -> TrainingBatch:
-        batch = TrainingBatch.of(self._queue.take(), self._config)
+        batch = self._prepare(self._queue.take())
         if self._then is not None and batch.rollouts.weights.steps < steps_done:
             self._then.record_logprobs(batch.updates, "then")
         return batch

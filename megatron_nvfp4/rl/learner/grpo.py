@@ -13,7 +13,7 @@ from megatron_nvfp4.rl.learner.optimizer import Trainer
 from megatron_nvfp4.rl.learner.passes import MicroBatch, Passes
 from megatron_nvfp4.rl.learner.routing_replay import padded_routes
 from megatron_nvfp4.rl.rollouts import Rollouts
-from megatron_nvfp4.rl.setup.config import RunConfig
+from megatron_nvfp4.rl.setup.config import Objective, Optimizer
 from megatron_nvfp4.sampler.types import Sample
 from megatron_nvfp4.trainer.ranks import current_device
 
@@ -27,17 +27,14 @@ class TrainingBatch:
     groups_with_signal: int
 
     @classmethod
-    def of(cls, rollouts: Rollouts, config: RunConfig) -> "TrainingBatch":
-        """What an update covers does not depend on the layout."""
-        rewards = torch.tensor(rollouts.rewards).view(config.rollout.prompts_per_step, -1)
+    def of(cls, rollouts: Rollouts, group_size: int, settings: Optimizer) -> "TrainingBatch":
+        """Each update gets the same samples under every parallel layout."""
+        rewards = torch.tensor(rollouts.rewards).view(-1, group_size)
         advantages = group_advantages(rewards)
         pairs = zip(rollouts.samples, advantages.flatten().tolist(), strict=True)
         updates = [
-            [
-                _micro_batch(part)
-                for part in batched(replica_share(list(update)), config.optimizer.micro_batch_size)
-            ]
-            for update in batched(pairs, len(rollouts.samples) // config.optimizer.updates_per_step)
+            [_micro_batch(part) for part in batched(replica_share(list(update)), settings.micro_batch_size)]
+            for update in batched(pairs, len(rollouts.samples) // settings.updates_per_step)
         ]
         return cls(rollouts, updates, int(advantages.any(1).sum()))
 
@@ -47,7 +44,7 @@ class TrainingBatch:
 
 
 def learn(
-    trainer: Trainer, reference: Passes | None, training_batch: TrainingBatch, config: RunConfig
+    trainer: Trainer, reference: Passes | None, training_batch: TrainingBatch, objective: Objective
 ) -> dict[str, Any]:
     """Makes the step's updates, and returns its metrics."""
     if reference is not None:
@@ -63,7 +60,7 @@ def learn(
             sampler=values["sampler"],
             advantages=values["advantages"],
             reference=values.get("reference"),
-            settings=config.objective,
+            settings=objective,
         )
 
     norms = [trainer.update(batches, losses) for batches in training_batch.updates]

@@ -1,4 +1,4 @@
-"""GRPO's arithmetic, on flat tensors with one entry a response token."""
+"""GRPO's arithmetic, on flat tensors with one entry for each response token."""
 
 import torch
 from torch import Tensor
@@ -21,9 +21,11 @@ def token_losses(
     settings: Objective,
     reference: Tensor | None = None,
 ) -> Tensor:
-    """`before` is the trainer's policy ahead of this step's updates, and `reference` the starting policy.
+    """Each token's loss. `before` holds its logprob before this step's updates, `sampler` the one that it
+    was drawn with, and `reference` the starting policy's.
 
-    The clipped ratio answers for the updates; the truncated weight, for the sampler being another model.
+    The clip limits how far one step moves the policy. The importance weight corrects for the difference
+    between the trainer and the sampler.
     """
     ratio = (logprobs - before).exp()
     clipped = ratio.clamp(1 - settings.clip_low, 1 + settings.clip_high)

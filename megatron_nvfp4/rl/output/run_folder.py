@@ -1,4 +1,4 @@
-"""A run's folder: its settings, metrics and checkpoints. Rank 0 alone writes here, but for shards."""
+"""A run's folder: its settings, metrics and checkpoints. Only rank 0 writes here, except for shards."""
 
 import json
 import math
@@ -43,7 +43,7 @@ class RunFolder:
         return cls(next(path for path in paths if not path.exists()))
 
     def holds_run(self) -> bool:
-        """A run.yaml alone may be the user's own."""
+        """A run.yaml alone does not count, since it may be a config that the user wrote."""
         return self.settings.exists() and (self.metrics.exists() or (self.checkpoints / LATEST_NAME).exists())
 
     def check(self, resume: bool) -> None:
@@ -106,12 +106,12 @@ class RunFolder:
         self.staging().mkdir()
 
     def clear_engine_weights(self) -> None:
-        """Each earlier start left a whole checkpoint for each server, and the first sync replaces them."""
+        """Deletes the weights that earlier starts wrote for the servers. The first sync writes new ones."""
         for folder in self.engine_weights.glob("weights-*"):
             shutil.rmtree(folder, ignore_errors=True)
 
     def commit(self, target: Path, model_config: dict[str, Any]) -> None:
-        """Whatever lies at `target` was never named as the latest: a kill came before that."""
+        """Renames the staging folder to `target`. A folder already there is left from a killed save."""
         write_atomically(self.staging() / "config.json", json.dumps(model_config, indent=2))
         for path in self.staging().iterdir():
             with path.open("rb") as file:
@@ -129,11 +129,11 @@ class RunFolder:
             shutil.rmtree(self.staging())
 
     def _is_leftover(self, entry: Path) -> bool:
-        """Of a run that was killed before it began."""
+        """Whether a run that was killed before its first step left this behind."""
         return entry.name.endswith(".partial") or (entry == self.metrics and not entry.stat().st_size)
 
     def _set_aside_metrics_after(self, steps_done: int) -> None:
-        """Steps past the checkpoint are taken again."""
+        """Moves the lines of steps after the checkpoint to another file, since they will be taken again."""
         lines = self.metrics.read_text().splitlines(keepends=True) if self.metrics.exists() else []
         if lines[steps_done:]:
             with (self.path / "metrics.superseded.jsonl").open("a") as file:

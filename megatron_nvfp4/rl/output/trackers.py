@@ -4,21 +4,30 @@ import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.files.writing import write_atomically
-from megatron_nvfp4.rl.setup.run import Run
+from megatron_nvfp4.rl.output.run_folder import RunFolder
+from megatron_nvfp4.rl.setup.config import Tracking
 
 Log = Callable[[dict[str, Any]], None]
 
 
 @contextmanager
-def tracking(run: Run, steps_done: int) -> Iterator[Log]:
-    settings = run.config.tracking
+def tracking(
+    settings: Tracking, folder: RunFolder, recipe: str, described: dict[str, Any], steps_done: int
+) -> Iterator[Log]:
+    """`described` holds the run's settings, as Weights & Biases shows them."""
     with ExitStack() as stack:
-        logs = [stack.enter_context(_tensorboard(run, steps_done))] if settings.tensorboard else []
-        logs += [stack.enter_context(_wandb(run))] if settings.wandb_project else []
+        logs = (
+            [stack.enter_context(_tensorboard(folder.tensorboard, steps_done))]
+            if settings.tensorboard
+            else []
+        )
+        if settings.wandb_project:
+            logs.append(stack.enter_context(_wandb(settings.wandb_project, folder, recipe, described)))
 
         def log(metrics: dict[str, Any]) -> None:
             numbers = {
@@ -33,11 +42,11 @@ def tracking(run: Run, steps_done: int) -> Iterator[Log]:
 
 
 @contextmanager
-def _tensorboard(run: Run, steps_done: int) -> Iterator[Log]:
+def _tensorboard(folder: Path, steps_done: int) -> Iterator[Log]:
     from torch.utils.tensorboard import SummaryWriter
 
     # Absolute, or a folder with a colon in its name would pass for a URL. The purge hides superseded steps.
-    with SummaryWriter(str(run.folder.tensorboard.absolute()), purge_step=steps_done + 1) as writer:
+    with SummaryWriter(str(folder.absolute()), purge_step=steps_done + 1) as writer:
 
         def log(numbers: dict[str, Any]) -> None:
             for name in numbers.keys() - {"step"}:
@@ -48,21 +57,20 @@ def _tensorboard(run: Run, steps_done: int) -> Iterator[Log]:
 
 
 @contextmanager
-def _wandb(run: Run) -> Iterator[Log]:
+def _wandb(project: str, folder: RunFolder, recipe: str, described: dict[str, Any]) -> Iterator[Log]:
     import wandb
 
-    id_file = run.folder.wandb_id
+    id_file = folder.wandb_id
     if not id_file.exists():
         write_atomically(id_file, os.urandom(8).hex())
     try:
         session = wandb.init(
-            project=run.config.tracking.wandb_project,
+            project=project,
             id=id_file.read_text().strip(),
-            name=f"{run.plan.recipe.name} {run.folder.path.name}",
+            name=f"{recipe} {folder.path.name}",
             resume="allow",
-            dir=run.folder.path,
-            # The job's variables may hold keys.
-            config=run.config.model_dump(exclude={"job"}) | {"recipe": run.plan.recipe.to_yaml()},
+            dir=folder.path,
+            config=described,
             settings=wandb.Settings(silent=True, console="off"),
         )
     except wandb.Error as error:

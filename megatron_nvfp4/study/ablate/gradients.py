@@ -35,7 +35,7 @@ class ReferenceGradient:
 
     def __init__(self, run: Run) -> None:
         with closing(Loop(run, quiet=True)) as loop:
-            self._batches = loop.schedule.next_lesson(0)[0].batches
+            self._batches = loop.schedule.next_batch(0)[0].batches
         self._norm = self._backward(loop.trainer)
         self._gradients = [gradient.to("cpu", copy=True) for gradient in loop.trainer.gradients]
         self._angles: dict[tuple[Precision, ...], float | None] = {}
