@@ -1,6 +1,6 @@
 """Reads the small text files that people write, however their editor saved them."""
 
-import codecs
+import io
 import json
 from pathlib import Path
 from typing import Any
@@ -8,14 +8,6 @@ from typing import Any
 from megatron_nvfp4.errors import InputError
 
 MAX_JSON_BYTES = 64 * 2**20
-
-# UTF-32 first: its little-endian mark begins with UTF-16's.
-_WIDE_ENCODINGS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 def read_text(path: Path, max_bytes: int) -> str:
@@ -33,13 +25,11 @@ def read_text(path: Path, max_bytes: int) -> str:
         raise InputError(
             f"{path} is larger than the limit of {max_bytes // 1024:,} KiB. Check that it is the right file."
         )
-    encoding = next((name for mark, name in _WIDE_ENCODINGS.items() if raw.startswith(mark)), "utf-8-sig")
     try:
-        text = raw.decode(encoding)
+        return io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw)).read()
     except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}:{line}: this is not UTF-8 text. Save the file as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_json_object(path: Path) -> dict[str, Any]:

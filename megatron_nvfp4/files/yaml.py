@@ -5,9 +5,11 @@ So is `007`, which may be an account. Validation converts text where the field c
 """
 
 import re
+from collections.abc import Callable, Iterator
+from copy import copy
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import yaml
 
@@ -16,14 +18,16 @@ from megatron_nvfp4.files.document import Document, KeyPath
 from megatron_nvfp4.files.text import read_text
 
 MAX_BYTES = 256 * 1024
-MAX_VALUES = 50_000  # counted with aliases expanded
+# These three are counted with aliases expanded.
+MAX_VALUES = 50_000
+MAX_CHARACTERS = 2**20
 MAX_DEPTH = 32
 
 _INTEGER = re.compile(r"[-+]?[0-9]{1,100}")
 _FLOAT = re.compile(r"[-+]?([0-9]{1,100}\.[0-9]*|\.[0-9]+|[0-9]{1,100}(?=[eE]))([eE][-+]?[0-9]+)?")
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _STANDARD_TAG = "tag:yaml.org,2002:"
-_UNTAGGED = "?"
+_TEXT, _PLAIN, _MERGE = (f"{_STANDARD_TAG}{name}" for name in ("str", "plain", "merge"))
 
 
 def read_yaml(path: Path, *, allow_blank_values: bool = False) -> Document:
@@ -32,13 +36,12 @@ def read_yaml(path: Path, *, allow_blank_values: bool = False) -> Document:
 
 def parse_yaml(text: str, source: str, *, allow_blank_values: bool = False) -> Document:
     """A key with nothing after it is refused by default: read as null, it would remove inherited settings."""
-    builder = _Builder(source, numbered=True, allow_blank_values=allow_blank_values)
-    data = builder.parse(text, ())
+    data, lines = _load(text, (), allow_blank_values, lambda line: f"{source}:{line + 1}")
     if data is None:
         raise InputError(f"{source} is empty. It needs lines of the form 'key: value'.")
     if not isinstance(data, dict):
         raise InputError(f"{source}:1: expected lines of the form 'key: value'.")
-    return Document(data, {**builder.places, (): source})
+    return Document(data, {**lines, (): source})
 
 
 def parse_override(assignment: str) -> Document:
@@ -48,120 +51,122 @@ def parse_override(assignment: str) -> Document:
     path = tuple(key.strip().split("."))
     if not (equals and all(path) and text.strip()):
         raise InputError(f"{source}: expected key=value, such as seed=1.")
-    builder = _Builder(source, numbered=False, allow_blank_values=False)
-    data = builder.parse(text, path)
+    data, places = _load(text, path, False, lambda line: source)
     for part in reversed(path):
         data = {part: data}
-    return Document(data, builder.places | {path[:length]: source for length in range(len(path))})
+    return Document(data, places | {path[:length]: source for length in range(len(path))})
 
 
-class _Composer(yaml.SafeLoader):
+def _load(
+    text: str, above: KeyPath, allow_blank_values: bool, place: Callable[[int], str]
+) -> tuple[Any, dict[KeyPath, str]]:
+    """The data, and the place of each key. `place` describes a line, counted from zero."""
+    try:
+        if (root := _compose(text)) is None:
+            return None, {}
+        data = _Loader("").construct_document(root)
+        lines = [(above, root.start_mark.line), *_key_lines(root, above, allow_blank_values)]
+        return data, {path: place(line) for path, line in lines}
+    except _Refusal as refusal:
+        raise InputError(f"{place(refusal.args[0].line)}: {refusal.args[1]}") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line if error.problem_mark else 0
+        problem = " ".join(filter(None, [error.context and f"{error.context},", error.problem]))
+        remedy = "Check indentation and quotes."
+        if "\\t" in problem:
+            remedy = "Indent with spaces, not tabs."
+        elif "\u00a0" in text:
+            remedy = "Replace the file's no-break spaces (U+00A0) with plain ones."
+        raise InputError(f"{place(line)}: not valid YAML: {problem}. {remedy}") from None
+    except yaml.reader.ReaderError as error:
+        where = place(text.count("\n", 0, error.position))
+        raise InputError(f"{where}: holds a control character. Save the file as UTF-8 text.") from None
+
+
+class _Refusal(Exception):
+    """Valid YAML that we do not take. Its arguments are a mark and the message."""
+
+
+class _Loader(yaml.SafeLoader):
     depth = 0
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
-        quoted = kind is yaml.ScalarNode and not implicit[0]
-        return f"{_STANDARD_TAG}str" if quoted else _UNTAGGED
+        return _PLAIN if kind is yaml.ScalarNode and implicit[0] else super().resolve(kind, value, implicit)
 
     def compose_node(self, parent: Any, index: Any) -> Any:
+        """Notes on each node how large it is with its aliases expanded, before anything expands them."""
         self.depth += 1
         if self.depth > MAX_DEPTH:
-            problem = f"nested deeper than the limit of {MAX_DEPTH} levels"
-            raise yaml.MarkedYAMLError(problem=problem, problem_mark=self.get_mark())
-        node = super().compose_node(parent, index)
+            raise _Refusal(self.get_mark(), f"nested deeper than the limit of {MAX_DEPTH} levels.")
+        is_alias = self.check_event(yaml.AliasEvent)
+        node: Any = super().compose_node(parent, index)
         self.depth -= 1
+        if isinstance(node, yaml.ScalarNode):
+            node.size = (1, len(node.value), 0)
+        elif not is_alias:
+            inner = node.value if node.id == "sequence" else [part for pair in node.value for part in pair]
+            values, characters, levels = zip((1, 0, 0), *(part.size for part in inner), strict=True)
+            node.size = (sum(values), sum(characters), max(levels) + 1)
+        limits = (MAX_VALUES, MAX_CHARACTERS, MAX_DEPTH)
+        if not hasattr(node, "size") or any(map(int.__gt__, node.size, limits)):
+            raise _Refusal(
+                node.start_mark,
+                f"with its aliases expanded, this passes the limit of {MAX_VALUES:,} values, "
+                f"{MAX_CHARACTERS:,} characters or {MAX_DEPTH} levels. Remove aliases that repeat or "
+                "contain themselves.",
+            )
         return node
+
+    def compose_mapping_node(self, anchor: Any) -> Any:
+        """Keys are always text, and none may be repeated."""
+        node = super().compose_mapping_node(anchor)
+        keys: dict[str, yaml.Node] = {}
+        for index, (key, value) in enumerate(node.value):
+            if not isinstance(key, yaml.ScalarNode):
+                raise _Refusal(key.start_mark, "a key must be plain text.")
+            if first := keys.get(key.value):
+                problem = f"the key '{key.value}' is repeated (first on line {first.start_mark.line + 1})."
+                raise _Refusal(key.start_mark, f"{problem} Keep one.")
+            keys[key.value] = copy(key)  # its anchor may also serve as a value
+            keys[key.value].tag = _MERGE if key.value == "<<" else _TEXT
+            node.value[index] = (keys[key.value], value)
+        return node
+
+    def refuse_tag(self, node: Any) -> None:
+        tag = node.tag.removeprefix(_STANDARD_TAG)
+        raise _Refusal(node.start_mark, f"the tag '{tag}' is not supported. Write a plain value.")
+
+    yaml_constructors: ClassVar[dict] = {  # type: ignore[misc]
+        None: refuse_tag,
+        _TEXT: yaml.SafeLoader.construct_yaml_str,
+        f"{_STANDARD_TAG}seq": yaml.SafeLoader.construct_yaml_seq,
+        f"{_STANDARD_TAG}map": yaml.SafeLoader.construct_yaml_map,
+        **dict.fromkeys(
+            (f"{_STANDARD_TAG}{name}" for name in ("plain", "int", "float", "bool", "null")),
+            lambda loader, node: _plain_scalar(loader.construct_scalar(node)),
+        ),
+    }
 
 
 @lru_cache(maxsize=64)  # every recipe and family shares a few parents
 def _compose(text: str) -> yaml.Node | None:
-    return yaml.compose(text, _Composer)
+    return yaml.compose(text, _Loader)
 
 
-class _Builder:
-    def __init__(self, source: str, *, numbered: bool, allow_blank_values: bool) -> None:
-        self.source = source
-        self.numbered = numbered
-        self.allow_blank_values = allow_blank_values
-        self.places: dict[KeyPath, str] = {}
-        self.values_seen = 0
-
-    def parse(self, text: str, path: KeyPath) -> Any:
-        try:
-            root = _compose(text)
-        except yaml.MarkedYAMLError as error:
-            line = error.problem_mark.line if error.problem_mark else 0
-            problem = " ".join(filter(None, [error.context and f"{error.context},", error.problem]))
-            remedy = "Check indentation and quotes."
-            if "\\t" in problem:
-                remedy = "Indent with spaces, not tabs."
-            elif "\u00a0" in text:
-                remedy = "Replace the file's no-break spaces (U+00A0) with plain ones."
-            raise InputError(f"{self._place(line)}: not valid YAML: {problem}. {remedy}") from None
-        except yaml.reader.ReaderError as error:
-            place = self._place(text.count("\n", 0, error.position))
-            raise InputError(f"{place}: holds a control character. Save the file as UTF-8 text.") from None
-        return None if root is None else self._build(root, path, 0)
-
-    def _place(self, zero_based_line: int) -> str:
-        return f"{self.source}:{zero_based_line + 1}" if self.numbered else self.source
-
-    def _error(self, node: yaml.Node, problem: str) -> InputError:
-        return InputError(f"{self._place(node.start_mark.line)}: {problem}")
-
-    def _count(self, node: yaml.Node, depth: int) -> None:
-        self.values_seen += 1
-        if self.values_seen > MAX_VALUES or depth > MAX_DEPTH:
-            raise self._error(
-                node,
-                f"with its aliases expanded, this passes the limit of {MAX_VALUES:,} values or "
-                f"{MAX_DEPTH} levels. Remove aliases that repeat or contain themselves.",
-            )
-
-    def _build(self, node: yaml.Node, path: KeyPath, depth: int) -> Any:
-        self._count(node, depth)
-        self.places.setdefault(path, self._place(node.start_mark.line))
-        tag = node.tag.removeprefix(_STANDARD_TAG)
-        if tag not in (_UNTAGGED, "str", "int", "float", "bool", "null", "seq", "map"):
-            raise self._error(node, f"the tag '{tag}' is not supported. Write a plain value.")
-        if isinstance(node, yaml.ScalarNode):
-            return node.value if tag == "str" else _plain_scalar(node.value)
-        if isinstance(node, yaml.SequenceNode):
-            return [self._build(item, (*path, index), depth + 1) for index, item in enumerate(node.value)]
-        mapping = {}
-        for key, (key_node, value) in self._entries(node, depth).items():
-            blank = value.tag == _UNTAGGED and value.value == ""
-            if blank and not self.allow_blank_values:
-                if getattr(node, "flow_style", False):
-                    remedy = "Inside {...} a comma ends a value, so quote a value that has one."
-                    raise self._error(key_node, f"'{key}' has no value. {remedy}")
-                raise self._error(key_node, f"'{key}' has no value. Give it one, write null, or delete it.")
-            self.places[(*path, key)] = self._place(key_node.start_mark.line)
-            mapping[key] = self._build(value, (*path, key), depth + 1)
-        return mapping
-
-    def _entries(self, node: yaml.Node, depth: int) -> dict[str, tuple[yaml.Node, yaml.Node]]:
-        if not isinstance(node, yaml.MappingNode):
-            raise self._error(node, "'<<' merges mappings only. Point it at an anchored mapping.")
-        written: dict[str, tuple[yaml.Node, yaml.Node]] = {}
-        for key, value in node.value:
-            self._count(key, depth)
-            if not isinstance(key, yaml.ScalarNode):
-                raise self._error(key, "a key must be plain text.")
-            if key.value in written:
-                first = written[key.value][0].start_mark.line + 1
-                raise self._error(
-                    key, f"the key '{key.value}' is repeated (first on line {first}). Keep one."
-                )
-            written[key.value] = (key, value)
-        if "<<" not in written:
-            return written
-        _, merged = written.pop("<<")
-        entries: dict[str, tuple[yaml.Node, yaml.Node]] = {}
-        for base in merged.value if isinstance(merged, yaml.SequenceNode) else [merged]:
-            self._count(base, depth)
-            for name, entry in self._entries(base, depth + 1).items():
-                entries.setdefault(name, entry)
-        return entries | written
+def _key_lines(node: yaml.Node, above: KeyPath, allow_blank_values: bool) -> Iterator[tuple[KeyPath, int]]:
+    entries: dict[str | int, tuple[yaml.Node, yaml.Node]] = {}
+    if isinstance(node, yaml.SequenceNode):
+        entries = {index: (item, item) for index, item in enumerate(node.value)}
+    elif isinstance(node, yaml.MappingNode):
+        entries = {key.value: (key, value) for key, value in node.value}
+    for name, (key, value) in entries.items():
+        if key is not value and (value.tag, value.value) == (_PLAIN, "") and not allow_blank_values:
+            remedy = "Give it one, write null, or delete it."
+            if getattr(node, "flow_style", False):
+                remedy = "Inside {...} a comma ends a value, so quote a value that has one."
+            raise _Refusal(key.start_mark, f"'{name}' has no value. {remedy}")
+        yield (*above, name), key.start_mark.line
+        yield from _key_lines(value, (*above, name), allow_blank_values)
 
 
 def _plain_scalar(text: str) -> Any:

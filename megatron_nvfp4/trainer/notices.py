@@ -1,7 +1,12 @@
-"""Keeps upstream's start-up chatter out of our commands' output."""
+"""What the trainer tells its user, and the start-up messages of other libraries that it holds back."""
 
 import logging
 import warnings
+
+
+def announce(message: str) -> None:
+    """Logs at WARNING, the lowest level that Python shows when a program has not set up logging."""
+    logging.getLogger("megatron_nvfp4.trainer").warning(message)
 
 
 def silence_upstream_notices() -> None:

@@ -54,6 +54,11 @@ def _bomb(item):
     [
         pytest.param(_bomb(lambda aliases: f"[{aliases}]").encode(), "limit of 50,000 values", id="aliases"),
         pytest.param(_bomb(lambda aliases: f"{{<<: [{aliases}]}}").encode(), "limit of 50,000", id="merges"),
+        pytest.param(
+            b"a: &a " + b"x" * 90_000 + b"\nb: [" + b"*a," * 30_000 + b"]", "1,048,576 characters", id="text"
+        ),
+        (b"a: !!python/name:os.system", "tag 'python/name:os.system' is not supported"),
+        (b"a: 1\nb: 2\na: 3", ":3: the key 'a' is repeated"),
         pytest.param(b"a: &a [*a]", "contain themselves", id="recursive"),
         pytest.param(b"a: " + b"[" * 5000, "limit of 32 levels", id="deep"),
         pytest.param(b"#" * 300_000, "limit of 256 KiB", id="large"),
@@ -69,3 +74,16 @@ def test_unusable_files_are_refused_with_the_cause(content, expected, tmp_path):
     (tmp_path / "file.yaml").write_bytes(content)
     with pytest.raises(InputError, match=expected):
         read_yaml(tmp_path / "file.yaml")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_a_file_opens_however_an_editor_saved_it(encoding, line_end, tmp_path):
+    (tmp_path / "file.yaml").write_bytes(f"\ufeffa: caf\u00e9{line_end}1: 2".encode(encoding))
+    assert read_yaml(tmp_path / "file.yaml").data == {"a": "caf\u00e9", "1": 2}
+
+
+def test_merged_keys_yield_to_written_ones_and_keep_their_lines():
+    document = parse_yaml("a: &a {x: 1, y: 1}\nb: &b {x: 2, z: 2}\nc:\n  <<: [*a, *b]\n  y: 3", "f")
+    assert document.data["c"] == {"x": 1, "y": 3, "z": 2}
+    assert [document.place(("c", key)) for key in "xyz"] == ["f:1", "f:5", "f:2"]

@@ -118,9 +118,9 @@ def test_weights_are_reused_only_inside_the_scope(monkeypatch):
         assert torch.equal(logits(model), after)
 
 
-def test_the_table_is_read_back_and_folds_equal_layers(capsys):
+def test_the_table_is_read_back_and_folds_equal_layers(caplog):
     apply_recipe(megatron_model(CONFIG), "nvfp4-rl")
-    heading, _, *rows = [" ".join(line.split()) for line in capsys.readouterr().err.splitlines()]
+    heading, _, *rows = [" ".join(line.split()) for line in caplog.messages[-1].splitlines()]
     assert heading.startswith("Recipe nvfp4-rl on the ")
     assert rows == [
         "0 attention, dense_mlp bf16",

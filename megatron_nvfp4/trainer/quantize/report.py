@@ -1,16 +1,15 @@
 """The table of what a model really runs, read back from its modules on every pipeline stage."""
 
-import sys
 from itertools import groupby
 from typing import Any
 
 import torch.distributed as dist
 from rich.console import Console
 from rich.table import Table
-from rich.text import Text
 
 from megatron_nvfp4.formats import LinearNumerics
 from megatron_nvfp4.numerics import NVFP4
+from megatron_nvfp4.trainer.notices import announce
 from megatron_nvfp4.trainer.quantize.backends import Backend
 from megatron_nvfp4.trainer.quantize.numbering import NumberedPlan
 from megatron_nvfp4.trainer.quantize.te_backend import numerics_in_force
@@ -43,11 +42,11 @@ def print_report(model: Model, numbered: NumberedPlan, backend: Backend) -> None
         label = ("mtp " if mtp else "") + (f"{numbers[0]}-{numbers[-1]}" if numbers[1:] else str(numbers[0]))
         for line, (runs, modules) in enumerate(content.items()):
             table.add_row("" if line else label, modules, runs)
-    console = Console(file=sys.stderr, width=None if sys.stderr.isatty() else 160, highlight=False)
-    console.print(
-        Text(f"Recipe {numbered.plan.recipe.name} on the {backend.name} back end: {backend.reason}.")
-    )
-    console.print(table)
+    console = Console(width=160, color_system=None)
+    with console.capture() as rendered:
+        console.print(table)
+    heading = f"Recipe {numbered.plan.recipe.name} on the {backend.name} back end: {backend.reason}."
+    announce(f"{heading}\n{rendered.get().rstrip()}")
 
 
 def _by_numerics(rows: list[tuple[str, str]]) -> dict[str, str]:
