@@ -1,0 +1,90 @@
+"""Windows of tensors, whole or as changes, in one run of bytes that describes and checks itself.
+
+A parcel is rows of 256 bytes. The first begins with three 64-bit numbers: the format's version, the length
+of the header, and the digest of the other rows. The header follows: a JSON list with each item's window and,
+for changes, the lengths of their four parts. Then come the items' bytes, each padded to a multiple of 8.
+"""
+
+import json
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from megatron_nvfp4.errors import RunError
+from megatron_nvfp4.packing.delta import CHANGE_TYPES, Changes
+from megatron_nvfp4.packing.digest import Digests
+from megatron_nvfp4.packing.windows import ORIGIN, Window
+
+PARCEL_VERSION = 1
+_ROW, _ALIGNMENT = 256, 8
+
+
+class Item(NamedTuple):
+    window: Window
+    content: Tensor | Changes
+
+
+def wrap(items: Sequence[Item], device: torch.device) -> Tensor:
+    described = [
+        (window, None if isinstance(content, Tensor) else [len(part) for part in content])
+        for window, content in items
+    ]
+    header = bytearray(json.dumps(described, separators=(",", ":")).encode())
+    parts = [torch.frombuffer(header, dtype=torch.uint8).to(device)]
+    for _, content in items:
+        parts += [content] if isinstance(content, Tensor) else [part for part in content if len(part)]
+    zeros = torch.zeros(_ROW, dtype=torch.uint8, device=device)
+    joined = [zeros]
+    for part in parts:
+        joined.append(part.view(-1).view(torch.uint8))
+        if padding := -part.nbytes % _ALIGNMENT:
+            joined.append(zeros[:padding])
+    parcel = torch.cat([*joined, zeros[: -sum(map(len, joined)) % _ROW]])
+    preamble = torch.tensor([PARCEL_VERSION, len(header), _digest(parcel)], dtype=torch.uint64)
+    parcel[: preamble.nbytes] = preamble.view(torch.uint8)
+    return parcel
+
+
+def unwrap(parcel: Tensor) -> list[Item]:
+    """The items are views of the parcel. Damage is found here, before any index is trusted."""
+    if len(parcel) <= _ROW or len(parcel) % _ROW:
+        raise RunError("A parcel of weights was cut short on its way.")
+    version, header_size, digest = parcel[:24].cpu().view(torch.uint64).tolist()
+    if version != PARCEL_VERSION:
+        raise RunError(
+            f"A parcel of weights has format {version}, and this side reads {PARCEL_VERSION}. Install the "
+            "same release of megatron_nvfp4 for the trainer and the engine."
+        )
+    if digest != _digest(parcel):
+        raise RunError("A parcel of weights was damaged on its way.")
+    offset = _ROW
+
+    def take(count: int, dtype: torch.dtype = torch.uint8) -> Tensor:
+        nonlocal offset
+        part = parcel[offset : offset + count * dtype.itemsize].view(dtype)
+        offset += part.nbytes + -part.nbytes % _ALIGNMENT
+        return part
+
+    items = []
+    for described, counts in json.loads(take(header_size).cpu().numpy().tobytes()):
+        window = Window.from_json(described)
+        whole = counts is None
+        content = (
+            take(window.nbytes).view(window.shape) if whole else Changes(*map(take, counts, CHANGE_TYPES))
+        )
+        items.append(Item(window, content))
+    return items
+
+
+def _digest(parcel: Tensor) -> int:
+    # Keys are cached by length, and no two parcels are equally long: so the rows are taken in equal runs.
+    digests, rows = Digests(1, parcel.device), parcel[_ROW:].view(-1, _ROW)
+    run = 4096
+    full = len(rows) // run
+    if full:
+        digests.add(0, rows[: full * run].view(full, run, _ROW), ORIGIN)
+    if len(rows) % run:
+        digests.add(0, rows[None, full * run :], (full, 0, 0))
+    return digests.read()[0]
