@@ -57,6 +57,7 @@ def quick_interpreter_run():
         "test_quantize.py::test_near_ties_follow_the_exact_error_where_the_fast_one_differs[cpu-mae]",
         "test_linear.py::test_output_and_gradients_equal_autograds[cpu-few-nvfp4-rl]",
         "test_routing.py::test_each_token_gets_its_own_experts[cpu-nvfp4-rl]",
+        "test_stored_bytes.py",
         "test_linear.py::test_swiglu_equals_autograds[cpu-24]",
     ) as process:
         yield process

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-# `e2m1_pair` yields values times 2^-126 and `scale_pair` times 2^119, the most that BF16 holds.
+# `e2m1_pair` yields values times 2^-126 and the scale pairs times 2^119, the most that BF16 holds.
 PAIR_GAIN = tl.constexpr(128.0)
 
 
@@ -115,9 +115,18 @@ def e4m3_pair(word: tl.tensor, index: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def scale_pair(encoded: tl.tensor) -> tl.tensor:
-    """An E4M3 block scale, which is never negative or NaN, twice."""
+    """An E4M3 block scale that the quantizer has just made, so neither negative nor NaN, twice."""
     tiny = encoded.to(tl.uint32) * 0x00100010  # the value times 2^-120
     return times_power_of_two(times_power_of_two(tiny, 120), 119)
+
+
+@triton.jit
+def stored_scale_pair(encoded: tl.tensor) -> tl.tensor:
+    """`scale_pair` for any byte, since a file may hold a corrupt one."""
+    tiny = (encoded.to(tl.int8, bitcast=True).to(tl.int32) * 16) & 0x87F0
+    # Only the size of a NaN, 0x7F, carries into bit 11.
+    tiny += ((tiny + 16) & 0x0800) * 15
+    return times_power_of_two(times_power_of_two(tiny.to(tl.uint32) * 0x10001, 120), 119)
 
 
 @triton.jit

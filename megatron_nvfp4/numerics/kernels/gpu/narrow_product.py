@@ -89,7 +89,7 @@ def _narrow_product(
 def _widen_nvfp4(words: tl.tensor, scale: tl.tensor) -> tl.tensor:
     """Code times scale, over `PAIR_GAIN`."""
     low, high = words.reshape(scale.shape[0], scale.shape[1], 2).split()
-    factor = minifloat.scale_pair(scale)[:, :, None]
+    factor = minifloat.stored_scale_pair(scale)[:, :, None]
     # Four threads share a block; the tensor cores want byte q of both its words from thread q.
     quarter = tl.arange(0, 4).to(tl.uint32)[None, None, :]
     first = minifloat.multiply_pairs(minifloat.e2m1_pair(low[:, :, None], quarter), factor)
