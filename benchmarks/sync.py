@@ -131,7 +131,7 @@ def main():
                 f"transfers; the plan has {size.packed_bytes:,}, and BF16 is {size.bf16_bytes / GIB:.2f} "
                 f"GiB\nextra GPU memory at the peak: {extra / GIB:.2f} GiB"
             )
-            shards = local_shards(chunks)
+            shards = local_shards(chunks, describe_model(config))
             exact, compared = count_exact_experts(sync, sink, shards)
             print(f"{exact} of {compared} sampled experts equal the reference")
         counts = []

@@ -45,7 +45,7 @@ def sharded(chunks, bucket):
 
 
 def gather_then_quantize(chunks, to_all):
-    for shard in local_shards(chunks):
+    for shard in local_shards(chunks, describe_model(CONFIG)):
         if shard.weight.experts is None:
             continue  # rank 0 has these already
         local, receiving = torch.stack(shard.tensors), to_all or dist.get_rank() == 0

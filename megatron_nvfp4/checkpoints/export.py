@@ -21,7 +21,6 @@ from megatron_nvfp4.formats import Format
 from megatron_nvfp4.models import plan_model
 from megatron_nvfp4.models.planning import quantized_linears
 from megatron_nvfp4.models.shapes import EXPERT, Linear, ModelShapes
-from megatron_nvfp4.numerics.quantizer import FLOAT_TYPES
 from megatron_nvfp4.packing.modelopt import field_name, model_tensors
 from megatron_nvfp4.packing.pack import pack
 from megatron_nvfp4.recipe import Precision, PrecisionPlan, Recipe, load_recipe
@@ -159,17 +158,11 @@ def _jobs(plan: PrecisionPlan, shapes: ModelShapes) -> Iterator[_Job]:
 
 def _convert(job: _Job, source: Source, device: torch.device) -> Iterator[tuple[str, Tensor]]:
     if job.format is None:
-        yield job.names[0], _finite(job.names[0], source.read(job.names[0])).contiguous()
+        yield job.names[0], source.read(job.names[0]).contiguous()
         return
-    parts = [_finite(name, source.read(name).to(device)) for name in job.names]
+    parts = [source.read(name).to(device) for name in job.names]
     packed = pack([torch.cat(parts) if len(parts) > 1 else parts[0]], job.format)
     for field, (whole,) in packed.items():
         pieces = whole.split([len(part) for part in parts]) if whole.ndim else [whole] * len(parts)
         for name, piece in zip(job.names, pieces, strict=True):
             yield field_name(name, field), piece.to("cpu", copy=True)
-
-
-def _finite(name: str, tensor: Tensor) -> Tensor:
-    if tensor.dtype in FLOAT_TYPES and tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
-        raise InputError(f"{name} holds NaN or Inf. Export an undamaged checkpoint.")
-    return tensor

@@ -7,23 +7,24 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from megatron_nvfp4.checkpoints.safetensors_files import list_tensors
+from megatron_nvfp4.checkpoints.source import require_finite
+from megatron_nvfp4.checkpoints.tensor_files import TensorFiles
 from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.models.family import StackedExperts
 from megatron_nvfp4.models.shapes import EXPERT, Linear, ModelShapes
-from megatron_nvfp4.numerics.quantizer import FLOAT_TYPES
 from megatron_nvfp4.packing.modelopt import model_tensors
 
 _SCALE = "_scale_inv"
-# transformers keeps some modules under newer names, and can save those.
-_NEWER_NAMES = {".router.layer.": ".router.", ".block_sparse_moe.": ".mlp.", "backbone.": "model."}
+_FP8 = "F8_E4M3"
+_FLOATS = ("BF16", "F16", "F32")
 
 
 class HuggingFaceSource:
     def __init__(self, folder: Path, shapes: ModelShapes) -> None:
         self._folder, self._shapes = folder, shapes
         self._block = _fp8_block(folder, shapes)
-        self._files = list_tensors(folder)
+        files = TensorFiles(folder)
+        self._files, self._read_stored = files.tensors, files.read
         self._unclaimed = dict.fromkeys(self._files)
         self._readers: dict[str, Callable[[], Tensor]] = {}
         self._find_stacked_experts()
@@ -36,23 +37,22 @@ class HuggingFaceSource:
         self._readers |= {name: partial(self._decoded, name) for name in self._others}
 
     def read(self, name: str) -> Tensor:
-        return self._readers[name]()
+        return require_finite(self._readers[name](), f"{self._folder}: {name}")
 
     def other_names(self) -> Iterable[str]:
         return self._others
 
     def _stored_name(self, name: str) -> str | None:
-        spellings = (name, *(name.replace(old, new) for old, new in _NEWER_NAMES.items()))
-        return next((spelling for spelling in spellings if spelling in self._files), None)
+        return next((known for known in self._shapes.family.spellings_of(name) if known in self._files), None)
 
     def _claim(self, name: str, shape: tuple[int, ...]) -> str:
         stored = self._stored_name(name)
         if stored is None:
             raise InputError(f"{self._folder} has no tensor {name}. Check that the download is complete.")
         found = self._files[stored]
-        if found.dtype not in (*FLOAT_TYPES, torch.float8_e4m3fn):
+        if found.dtype not in (*_FLOATS, _FP8):
             raise InputError(
-                f"{self._folder}: {stored} is {found.dtype}, so it is already quantized. Export from the "
+                f"{self._folder}: {stored} is {found.dtype}, so it is already quantized. Use the "
                 "BF16, FP16 or block FP8 checkpoint."
             )
         if found.shape != shape:
@@ -66,11 +66,16 @@ class HuggingFaceSource:
     def _take(self, name: str) -> None:
         self._unclaimed.pop(name, None)
         tensor = self._files[name]
-        if tensor.dtype != torch.float8_e4m3fn:
+        if tensor.dtype != _FP8:
             return
         blocks = [-(-width // block) for width, block in zip(tensor.shape[-2:], self._block, strict=False)]
         scales, needed = self._files.get(name + _SCALE), (*tensor.shape[:-2], *blocks)
-        if scales is None or scales.shape != needed or len(blocks) != 2 or not scales.dtype.is_floating_point:
+        if (
+            scales is None
+            or scales.shape != needed
+            or len(blocks) != 2
+            or scales.dtype not in (*_FLOATS, "F8_E8M0")
+        ):
             raise InputError(
                 f"{self._folder}: {name} is FP8, but {name}{_SCALE} is missing or is not {needed} floats, "
                 f"one for each block of {self._block}. Only DeepSeek-style block FP8 can be decoded."
@@ -123,9 +128,7 @@ class HuggingFaceSource:
                     self._readers[f"{linear.name_of(expert)}.{kind}"] = partial(read, stored, expert, part)
 
     def _decoded(self, name: str, expert: int | None = None) -> Tensor:
-        def read(stored: str) -> Tensor:
-            return (self._files[stored] if expert is None else self._files[stored][expert]).read()
-
+        read = partial(self._read_stored, index=expert)
         tensor = read(name)
         if tensor.dtype != torch.float8_e4m3fn:
             return tensor
@@ -141,12 +144,11 @@ class HuggingFaceSource:
 
 
 def _fp8_block(folder: Path, shapes: ModelShapes) -> tuple[int, int]:
-    section = shapes.config.get(str(shapes.family.config_section), {})
-    declared = shapes.config.get("quantization_config") or section.get("quantization_config") or {}
+    declared = shapes.config.get("quantization_config") or shapes.text_config.get("quantization_config") or {}
     method = declared.get("quant_method", "fp8") if isinstance(declared, dict) else declared
     if method != "fp8":
         raise InputError(
-            f"{folder} is already quantized ({method}). Export from the BF16, FP16 or block FP8 checkpoint."
+            f"{folder} is already quantized ({method}). Use the BF16, FP16 or block FP8 checkpoint."
         )
     match declared.get("weight_block_size") or [128, 128]:
         case [int(height), int(width)] if height > 0 and width > 0:

@@ -23,7 +23,7 @@ class Manifest:
 
     @property
     def vocab_size(self) -> int:
-        return self.shapes.config["vocab_size"]
+        return self.shapes.text_config["vocab_size"]
 
 
 @dataclass(frozen=True)

@@ -3,17 +3,12 @@
 import math
 import re
 from pathlib import Path
-from types import SimpleNamespace
-from typing import cast
 
 from megatron_nvfp4.audit.launch import Launch
 from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.files.hub import has_weights
 from megatron_nvfp4.launch.cluster import BLACKWELL, GENERATIONS, Cluster
 from megatron_nvfp4.launch.job import NODES_VARIABLES
-from megatron_nvfp4.models.architecture import Architecture, check_parallelism
-from megatron_nvfp4.models.parallelism import Parallelism
-from megatron_nvfp4.models.shapes import ModelShapes
 from megatron_nvfp4.recipe import PrecisionPlan
 from megatron_nvfp4.rl.setup.config import RunConfig
 from megatron_nvfp4.targets.engine import KEY_VARIABLE
@@ -86,18 +81,6 @@ def check_roles(config: RunConfig, cluster: Cluster) -> None:
             f"The engines start on an export of {config.model}, which needs its weights and no "
             "model_overrides. Name a full checkpoint, or set engine.kind=builtin and job.engine_nodes=0."
         )
-
-
-def check_splits(shapes: ModelShapes, parallel: Parallelism) -> None:
-    """`train`'s own check, on sizes that need no transformers."""
-    expert = next(linear for linear in shapes.linears if linear.module == "routed_experts.fc2")
-    sizes = {
-        "num_query_groups": shapes.config.get("num_key_value_heads") or parallel.tensor,
-        "num_moe_experts": shapes.experts,
-        "moe_ffn_hidden_size": expert.columns,
-        "num_layers": len(shapes.layer_names),
-    }
-    check_parallelism(cast(Architecture, SimpleNamespace(transformer=sizes)), parallel)
 
 
 def before_blackwell(cluster: Cluster) -> bool:

@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, Field
 from megatron_nvfp4.errors import InputError, suggest
 from megatron_nvfp4.files.document import Document, validate
 from megatron_nvfp4.files.settings import FirstVersion, Section, read_chain
+from megatron_nvfp4.files.yaml import read_yaml
 from megatron_nvfp4.recipe.layout import LEAF_MODULES
 
 FAMILY_PATH_VARIABLE = "MEGATRON_NVFP4_FAMILIES"
@@ -62,6 +63,29 @@ class StackedExperts(Section):
     """Gate and up alternate, where usually all of gate comes first."""
 
 
+class WeightEntry(Section):
+    """One of Megatron's parameters. `RowOrder` explains pieces and groups."""
+
+    tensors: list[str] = Field(default=[])
+    """How its Hugging Face name ends."""
+    megatron: list[str] = Field(default=[])
+    """Its paths under Megatron's various layer specs."""
+    pieces: list[Formula] = Field(default=[])
+    """Left out: its Hugging Face tensors."""
+    megatron_groups: Formula | None = None
+    tensor_groups: list[Formula] = Field(default=[])
+
+
+class Training(Section):
+    settings: dict[str, Formula] = Field(default={})
+    """Fields of Megatron's `TransformerConfig`."""
+    refused: dict[str, Formula] = Field(default={})
+    """What a config may ask for that `train` would not reproduce."""
+    embedding_multiplier: Formula = "1"
+    residual_multiplier: Formula = "1"
+    logit_divisor: Formula = "1"
+
+
 class Family(Section):
     version: FirstVersion = 1
     extends: str | None = None
@@ -75,6 +99,18 @@ class Family(Section):
     stacked_experts: list[StackedExperts] = Field(default=[])
     other_modules: list[str] = Field(default=[])
     """Name prefixes of what a checkpoint may hold besides the language model."""
+    spellings: dict[str, str] = Field(default={})
+    """Replacements that give the other names under which a tensor may be stored."""
+    weights: dict[str, WeightEntry] = Field(default={})
+    commands: list[Literal["train", "probe"]] = Field(default=[])
+    """Which of the commands that run a model can run this one."""
+    training: Training = Training()
+
+    def spellings_of(self, name: str) -> list[str]:
+        names = [name]
+        for old, new in self.spellings.items():
+            names += [known.replace(old, new, 1) for known in names if old in known]
+        return names
 
 
 def load_family(model_type: str) -> Family:
@@ -85,11 +121,22 @@ def load_family(model_type: str) -> Family:
             f"{suggest(model_type, known_families())} To add it, write {model_type}.yaml "
             f"(docs/recipes.md says how) and name its folder in {FAMILY_PATH_VARIABLE}."
         )
-    return validate(reduce(Document.merged, read_chain(files[model_type], _locate_parent)), Family)
+    chain = read_chain(files[model_type], _locate_parent)
+    if "weights" not in chain[0].data:  # a file that extends nothing need not repeat the usual names
+        usual = read_yaml(_shipped_files()["_decoder"])
+        chain.insert(0, usual.without(*usual.data.keys() - {"weights", "spellings"}))
+    return validate(reduce(Document.merged, chain), Family)
 
 
 def known_families() -> list[str]:
     return sorted(name for name in _family_files() if not name.startswith("_"))
+
+
+def require_command(command: str, model_type: str, family: Family) -> None:
+    if command not in family.commands:
+        able = [name for name in known_families() if command in load_family(name).commands]
+        other = " Use your own Megatron script through `run` for it." * (command == "train")
+        raise InputError(f"`{command}` cannot run {model_type} models, only {', '.join(able)}.{other}")
 
 
 def _files_in(folder: Path) -> dict[str, Path]:

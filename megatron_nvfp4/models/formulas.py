@@ -17,7 +17,7 @@ class Formulas:
         self._source = source
         self._variables: dict[str, Any] = {}
         self._trees: dict[str, ast.AST] = {}
-        functions = {"get": self._get, "len": len, "max": max, "min": min}
+        functions = {"get": self._get, "by_layer": self._by_layer, "len": len, "max": max, "min": min}
         self._evaluator = EvalWithCompoundTypes(functions=functions, names=self._look_up)
 
     def value(self, formula: str, **variables: Any) -> Any:
@@ -29,6 +29,7 @@ class Formulas:
         except (
             InvalidExpression,
             ArithmeticError,
+            AttributeError,
             LookupError,
             RecursionError,
             TypeError,
@@ -51,6 +52,9 @@ class Formulas:
         if formula not in self._trees:
             self._trees[formula] = self._evaluator.parse(formula)
         return self._evaluator.eval(formula, self._trees[formula])
+
+    def _by_layer(self, formula: str) -> list[int]:
+        return [int(self.value(formula, layer=layer, mtp=False)) for layer in range(self.count("layers"))]
 
     def _get(self, key: str, default: Any = None) -> Any:
         value = self._config.get(key)

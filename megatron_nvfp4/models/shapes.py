@@ -72,6 +72,7 @@ class Tensor:
     name: str
     shape: tuple[int, ...]
     buffer: bool
+    layer: int | None = None
     mtp: bool = False
 
 
@@ -79,6 +80,8 @@ class Tensor:
 class ModelShapes:
     model_type: str
     config: dict[str, Any]
+    text_config: dict[str, Any]
+    """The language model's keys. A multimodal wrapper's own, such as tie_word_embeddings, fill in."""
     family: Family
     experts: int
     layer_names: tuple[str, ...]
@@ -95,6 +98,9 @@ class ModelShapes:
             if site := linear.site:
                 (mtp_layers if site.mtp else layers)[site.layer].add(site.module)
         return ModelLayout(tuple(map(frozenset, layers)), tuple(map(frozenset, mtp_layers)))
+
+    def formulas(self, **changes: Any) -> Formulas:
+        return Formulas(self.family.sizes, self.text_config | changes, "The model's config")
 
     @property
     def parameters(self) -> int:
@@ -120,7 +126,6 @@ def describe_model(model: ModelSource) -> ModelShapes:
     section = config.get(family.config_section) if family.config_section else {}
     if not isinstance(section, dict):
         raise InputError(f"{source} has no '{family.config_section}'. Use the model's whole config.json.")
-    # A multimodal wrapper's own keys, such as tie_word_embeddings, fill in for its language model's.
     formulas = Formulas(family.sizes, config | section, source)
 
     layers, mtp_layers = formulas.count("layers"), formulas.count("mtp_layers", least=0)
@@ -134,6 +139,7 @@ def describe_model(model: ModelSource) -> ModelShapes:
     return ModelShapes(
         model_type=model_type,
         config=config,
+        text_config=config | section,
         family=family,
         experts=formulas.count("experts", least=0),
         layer_names=tuple(names[:layers]),
@@ -177,7 +183,10 @@ def _list_parts(
                 )
                 for linear in block_linears
             ]
-            tensors += [replace(tensor, name=f"{name}.{tensor.name}", mtp=mtp) for tensor in block_tensors]
+            tensors += [
+                replace(tensor, name=f"{name}.{tensor.name}", layer=layer - layers * mtp, mtp=mtp)
+                for tensor in block_tensors
+            ]
     return linears, tensors
 
 

@@ -1,47 +1,20 @@
-"""The role of each weight, and its names in Megatron and in Hugging Face checkpoints.
+"""Pairs each of Megatron's parameters with the Hugging Face tensors that it holds, by the family's table.
 
-A weight's canonical form is Hugging Face's tensors joined along their rows: q, k, v; or gate, up.
+A weight's canonical form is those tensors joined along their rows: q, k, v; or gate, up.
 Routed experts are stacked in front.
 """
 
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
-from megatron_nvfp4.models.shapes import ModelShapes
-
-# What is not a linear's weight, by its path in a chunk or a layer. TE fuses norms into the next linear.
-MEGATRON_ROLES = {
-    "embedding.word_embeddings.weight": "embedding",
-    "decoder.final_layernorm.weight": "final_norm",
-    "output_layer.weight": "head",
-    "input_layernorm.weight": "attention_norm",
-    "self_attention.linear_qkv.layer_norm_weight": "attention_norm",
-    "self_attention.linear_qkv.bias": "attention.qkv_bias",
-    "self_attention.q_layernorm.weight": "q_norm",
-    "self_attention.k_layernorm.weight": "k_norm",
-    "pre_mlp_layernorm.weight": "mlp_norm",
-    "mlp.linear_fc1.layer_norm_weight": "mlp_norm",
-    "mlp.router.weight": "router",
-    "mlp.shared_experts.gate_weight": "shared_gate",
-}
-
-# The same roles, by the last part of the module's name in the family's table.
-_HUGGING_FACE_ROLES = {
-    "embed_tokens": "embedding",
-    "norm": "final_norm",
-    "lm_head": "head",
-    "input_layernorm": "attention_norm",
-    "q_norm": "q_norm",
-    "k_norm": "k_norm",
-    "post_attention_layernorm": "mlp_norm",
-    "gate": "router",
-    "shared_expert_gate": "shared_gate",
-}
+from megatron_nvfp4.models.family import WeightEntry
+from megatron_nvfp4.models.shapes import EXPERT, MEGATRON_PATHS, ModelShapes
 
 
 @dataclass(frozen=True)
 class WeightId:
-    """A quantizable weight's role is its name in recipes. `layer` is None outside the layers."""
+    """`role` is a key of the family's `weights`, or names a linear. `layer` is None outside the layers."""
 
     role: str
     layer: int | None = None
@@ -51,35 +24,104 @@ class WeightId:
         return self.role if self.layer is None else f"{self.role} of layer {self.layer}"
 
 
+@dataclass(frozen=True)
+class RowOrder:
+    """A weight's rows are several `pieces`, such as queries, keys and values, which each side interleaves.
+
+    To interleave in n groups is to store the first n-th of every piece, then the second, and so on.
+    """
+
+    pieces: tuple[int, ...]
+    megatron_groups: int | None
+    """None: one for each tensor-parallel rank."""
+    tensors: tuple[tuple[int, int], ...]
+    """The rows and the groups of each Hugging Face tensor, which takes the next pieces."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Weight:
+    id: WeightId
+    parts: dict[str, tuple[int, ...]]
+    """The name and shape of each Hugging Face tensor, in row order."""
+    paths: tuple[str, ...]
+    """What Megatron's layer specs call it, within a layer or else within the model."""
+    module: str | None
+    """Its name in recipes, if they can quantize it."""
+    order: RowOrder | None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return sum(shape[0] for shape in self.parts.values()), *next(iter(self.parts.values()))[1:]
+
+    @property
+    def routed(self) -> bool:
+        return EXPERT in next(iter(self.parts))
+
+    @property
+    def padded(self) -> bool:
+        """Megatron adds rows to the vocabulary."""
+        return self.id.role in ("embedding", "head")
+
+
 class WeightNames:
     def __init__(self, shapes: ModelShapes) -> None:
-        self._shapes = shapes
-        self._names: dict[tuple[str | None, int | None], list[str]] = defaultdict(list)
-        for linear in shapes.linears:
-            if not linear.mtp:
-                role = linear.module or _HUGGING_FACE_ROLES.get(linear.engine_name.rpartition(".")[2])
-                self._names[role, linear.layer].append(f"{linear.name}.weight")
-                if linear.bias:
-                    self._names[f"{role}_bias", linear.layer].append(f"{linear.name}.bias")
-        layers = {name: index for index, name in enumerate(shapes.layer_names)}
-        for tensor in shapes.tensors:
-            parts = tensor.name.split(".")
-            prefixes = (".".join(parts[:length]) for length in range(len(parts)))
-            layer = next((layers[prefix] for prefix in prefixes if prefix in layers), None)
-            if not tensor.mtp:
-                self._names[_HUGGING_FACE_ROLES.get(parts[-2]), layer].append(tensor.name)
+        self._shapes, self._formulas, self._table = shapes, shapes.formulas(), shapes.family.weights
+        self._roles = {end: role for role, entry in self._table.items() for end in entry.tensors}
+        found: dict[tuple[WeightId, str | None, str | None], dict[str, tuple[int, ...]]] = defaultdict(dict)
+        for key, name, shape in self._tensors():
+            found[key][name] = shape
+        self._weights = {key[0]: self._describe(*key, parts) for key, parts in found.items()}
+        self._by_path = {(weight.id.layer, path): weight for weight in self for path in weight.paths}
+        # The last pipeline stage keeps a copy of a tied embedding as its head.
+        if embedding := self._weights.get(WeightId("embedding")):
+            self._by_path.setdefault((None, "output_layer.weight"), embedding)
+
+    def __iter__(self) -> Iterator[Weight]:
+        return iter(self._weights.values())
+
+    def __getitem__(self, weight: WeightId) -> Weight:
+        return self._weights[replace(weight, experts=None)]
+
+    def at(self, layer: int | None, path: str) -> Weight | None:
+        return self._by_path.get((layer, path))
 
     def of(self, weight: WeightId) -> list[str]:
         """In row order. The names of routed experts hold `{expert}`."""
-        return self._names.get((weight.role, weight.layer), [])
+        return list(self[weight].parts)
 
-    def stacked(self, weight: WeightId) -> list[str]:
-        """The names under which a checkpoint may hold all of a layer's experts as one canonical tensor."""
-        if weight.experts is None or weight.layer is None:
-            return []
-        layer, first = self._shapes.layer_names[weight.layer], weight.role.endswith("fc1")
-        return [
-            f"{layer}.{stack.fc1 if first else stack.fc2}"
-            for stack in self._shapes.family.stacked_experts
-            if not (stack.transposed or stack.interleaved)
-        ]
+    def _tensors(self) -> Iterator[tuple[tuple[WeightId, str | None, str | None], str, tuple[int, ...]]]:
+        """Each tensor's weight, with that weight's path and module; then its name and shape."""
+        for linear in self._shapes.linears:
+            path, module = linear.megatron_path, linear.module
+            role = module if path == MEGATRON_PATHS.get(str(module)) else path
+            if not linear.mtp and (role := role or self._role(f"{linear.engine_name}.weight")):
+                key = WeightId(role, linear.layer), path and f"{path}.weight", module
+                yield key, f"{linear.name}.weight", (linear.rows, linear.columns)
+                if linear.bias:
+                    key = WeightId(f"{role}_bias", linear.layer), path and f"{path}.bias", None
+                    yield key, f"{linear.name}.bias", (linear.rows,)
+        for tensor in self._shapes.tensors:
+            if not tensor.mtp and (role := self._role(tensor.name)):
+                yield (WeightId(role, tensor.layer), None, None), tensor.name, tensor.shape
+
+    def _role(self, name: str) -> str | None:
+        """The longest ending decides."""
+        words = name.split(".")
+        endings = (".".join(words[start:]) for start in range(len(words)))
+        return next((self._roles[ending] for ending in endings if ending in self._roles), None)
+
+    def _describe(
+        self, weight: WeightId, path: str | None, module: str | None, parts: dict[str, tuple[int, ...]]
+    ) -> Weight:
+        entry = self._table.get(weight.role, WeightEntry())
+        # A bias is ordered as its weight's rows are.
+        order = self._order(self._table.get(weight.role.removesuffix("_bias"), entry), parts)
+        paths = (*filter(None, [path]), *entry.megatron)
+        return Weight(id=weight, parts=parts, paths=paths, module=module, order=order)
+
+    def _order(self, entry: WeightEntry, parts: dict[str, tuple[int, ...]]) -> RowOrder | None:
+        count, rows = self._formulas.count, [shape[0] for shape in parts.values()]
+        pieces = tuple(map(count, entry.pieces)) or tuple(rows)
+        groups = [*map(count, entry.tensor_groups)] or [1] * len(rows)
+        in_megatron = count(entry.megatron_groups) if entry.megatron_groups else None
+        return RowOrder(pieces, in_megatron, tuple(zip(rows, groups, strict=True))) if pieces[1:] else None

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from megatron_nvfp4.formats import Format
 from megatron_nvfp4.models.shapes import EXPERT
-from megatron_nvfp4.models.weight_names import WeightId
+from megatron_nvfp4.models.weight_names import RowOrder, WeightId
 from megatron_nvfp4.packing.modelopt import Stored, field_name, stored_fields
 
 _WIDEST_ACCESS = 16
@@ -32,6 +32,8 @@ class PackedWeight:
     shard_dim: int | None
     matrices: range
     """Its places in the table of amaxes."""
+    order: RowOrder | None = None
+    """With `shard_dim`, what `join_shards` needs."""
 
     @cached_property
     def fields(self) -> dict[str, Stored]:

@@ -4,21 +4,21 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
 
 from megatron_nvfp4.models.shapes import ModelShapes
 from megatron_nvfp4.models.weight_names import WeightId, WeightNames
 from megatron_nvfp4.numerics.modules import PackedExperts, PackedLinear, Stack, Value
 from megatron_nvfp4.recipe import PrecisionPlan
+from megatron_nvfp4.sampler.skeleton import module_paths, skeleton
 
 
 class SamplerModel:
     """Starts without weights: all it ever holds comes through `load`."""
 
     def __init__(self, config: Any, shapes: ModelShapes, plan: PrecisionPlan, device: torch.device) -> None:
-        self._names = WeightNames(shapes)
+        self._names, self.model = WeightNames(shapes), skeleton(config)
+        self._paths = module_paths(self.model, shapes)
         with torch.device("meta"):
-            self.model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
             self._replace_norms(config.rms_norm_eps)
         self._pack_linears(shapes, plan, device)
         self.model.to_empty(device=device).requires_grad_(False).tie_weights()
@@ -28,12 +28,12 @@ class SamplerModel:
     def load(self, weight: WeightId, value: Value) -> None:
         names = self._names.of(weight)
         if weight.experts is not None:
-            experts = self.model.get_submodule(names[0].partition(".{expert}")[0])
+            experts = self.model.get_submodule(self._paths[names[0].partition(".{expert}")[0]])
             getattr(experts, weight.role.rpartition(".")[2]).load(value, first_matrix=weight.experts.start)
             return
         row = 0
         for name in names:
-            path, _, attribute = name.replace("router.layer", "router").rpartition(".")
+            path, _, attribute = self._paths[name].rpartition(".")
             module = self.model.get_submodule(path)
             if isinstance(module, PackedLinear) and attribute == "weight":
                 module.stack.load(value, first_row=row)
@@ -61,10 +61,9 @@ class SamplerModel:
                 fc1 = Stack(linear.copies, 2 * linear.columns, linear.rows, first.numerics, device)
                 fc2 = Stack(linear.copies, linear.rows, linear.columns, precision.numerics, device)
                 self.model.set_submodule(
-                    linear.name.partition(".{expert}")[0], PackedExperts(fc1, fc2), strict=True
+                    self._paths[linear.engine_name], PackedExperts(fc1, fc2), strict=True
                 )
             elif precision.quantized and not linear.routed:
                 stack = Stack(1, linear.rows, linear.columns, precision.numerics, device)
-                self.model.set_submodule(
-                    linear.name, PackedLinear(stack, self.model.get_submodule(linear.name).bias)
-                )
+                path = self._paths[linear.name]
+                self.model.set_submodule(path, PackedLinear(stack, self.model.get_submodule(path).bias))

@@ -14,6 +14,7 @@ from megatron_nvfp4.models.shapes import EXPERT
 from megatron_nvfp4.numerics import NVFP4, operators
 from megatron_nvfp4.packing.buckets import Bucket, FilledBucket, PackedWeight, buffer_sizes
 from megatron_nvfp4.packing.modelopt import INPUT_SCALE, outer_scale, stored_fields
+from megatron_nvfp4.packing.rows import megatron_rows
 from megatron_nvfp4.sync.collectives import ROOT, Ranks
 from megatron_nvfp4.trainer.shards import Shard
 
@@ -27,7 +28,7 @@ _Piece = Sequence[Tensor]
 class Packer:
     def __init__(self, shards: Sequence[Shard], buckets: Sequence[Bucket], ranks: Ranks, budget: int) -> None:
         self._ranks, self._buckets = ranks, buckets
-        self._config, self._device = shards[0].config, shards[0].tensors[0].device
+        self._device = shards[0].tensors[0].device
         self._blocks = [block for bucket in buckets for block in bucket.blocks]
         self._owned = _owned_tensors(shards, self._blocks, ranks.rank)
         self._alike = _by_shape(self._owned, self._device)
@@ -93,14 +94,14 @@ class Packer:
                 targets = [
                     stack.view(torch.uint8) for stack in (*targets, filled.stacks[block, "weight_scale"])
                 ]
-            reordered = block.weight.role.startswith("attention.qkv")
+            reordered = megatron_rows(block.order, 1, self._device) is not None
             if block.owners == (ROOT,) and not reordered and block.shard_shape[0] == targets[0].shape[1]:
                 self._pack_into(block, targets)
             else:
                 shards = [
                     self._packed(block) if rank == ROOT else pieces[block, rank] for rank in block.owners
                 ]
-                layout = Shard(block.weight, [], [], block.shard_dim, None, self._config)
+                layout = Shard(block.weight, [], [], block.shard_dim, None, block.order)
                 for target, *parts in zip(targets, *shards, strict=True):
                     target.copy_(layout.join(parts)[:, : target.shape[1]])  # without vocabulary padding
             if isinstance(block.format, NVFP4):

@@ -8,16 +8,13 @@ import torch
 
 from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.models.shapes import EXPERT, ModelShapes
-from megatron_nvfp4.models.weight_names import WeightId, WeightNames
+from megatron_nvfp4.models.weight_names import Weight, WeightId, WeightNames
 from megatron_nvfp4.packing.buckets import PackedWeight
 from megatron_nvfp4.packing.modelopt import model_tensors
 from megatron_nvfp4.recipe import BF16, PrecisionPlan
-from megatron_nvfp4.recipe.layout import LEAF_MODULES
 from megatron_nvfp4.trainer.quantize.apply import applied_to
-from megatron_nvfp4.trainer.shards import Shard, local_shards
+from megatron_nvfp4.trainer.shards import WRONG_MODEL, Shard, local_shards
 from megatron_nvfp4.trainer.sites import Model, language_models
-
-_WRONG_MODEL = "Give the config of the model that is being trained."
 
 
 @dataclass(frozen=True)
@@ -38,7 +35,7 @@ class Holding:
 
 
 def shards_to_send(model: Model, plan: PrecisionPlan, shapes: ModelShapes) -> list[Shard]:
-    """This rank's, without a head that is tied to the embedding."""
+    """This rank's, once the model has proved to be what the plan and the config describe."""
     applied = applied_to(model)
     if applied and dict(applied.numbered.plan.items()) != dict(plan.items()):
         raise InputError(
@@ -46,16 +43,16 @@ def shards_to_send(model: Model, plan: PrecisionPlan, shapes: ModelShapes) -> li
             "Pass the plan that apply_recipe returned."
         )
     if plan.layout.layers != shapes.layout.layers:
-        raise InputError(f"The plan and the Hugging Face config have different layers. {_WRONG_MODEL}")
-    tied = not WeightNames(shapes).of(WeightId("head"))
+        raise InputError(f"The plan and the Hugging Face config have different layers. {WRONG_MODEL}")
+    tied = all(weight.id.role != "head" for weight in WeightNames(shapes))
     for chunk in language_models(model):
         if bool(chunk.share_embeddings_and_output_weights) != tied:
-            raise InputError(f"The model and the config disagree on tie_word_embeddings. {_WRONG_MODEL}")
+            raise InputError(f"The model and the config disagree on tie_word_embeddings. {WRONG_MODEL}")
         if chunk.config.layernorm_zero_centered_gamma:
             raise InputError(
                 "An engine would misread norms under layernorm_zero_centered_gamma. Turn it off."
             )
-    shards = [shard for shard in local_shards(model) if not (tied and shard.weight.role == "head")]
+    shards = local_shards(model, shapes)
     for shard in shards:
         for tensor in shard.tensors:
             if tensor.dtype != torch.bfloat16 or type(tensor.data) is not torch.Tensor:
@@ -80,16 +77,17 @@ def plan_blocks(
     blocks: list[PackedWeight] = []
     for weight in sorted(described, key=_order):
         holding, first = described[weight], blocks[-1].matrices.stop if blocks else 0
-        parts = {name: needed[name] for name in names.of(weight)}
-        _check_shape(holding, parts)
+        named = names[weight]
+        _check_shape(holding, named)
         if len(owners[weight]) != holding.count:
             raise InputError(f"No rank holds all shards of {weight}. Build the sync on every rank.")
-        precision = plan.precision(weight.layer or 0, weight.role) if weight.role in LEAF_MODULES else BF16
+        precision = plan.precision(weight.layer or 0, named.module) if named.module else BF16
         blocks.append(
             PackedWeight(
                 weight=weight,
                 format=precision.numerics.weights,
-                parts=parts,
+                parts=named.parts,
+                order=named.order,
                 owners=tuple(owners[weight][index] for index in range(holding.count)),
                 shard_shape=holding.shape,
                 shard_dim=holding.dim,
@@ -104,20 +102,15 @@ def _order(weight: WeightId) -> tuple[int, str, int]:
     return -1 if weight.layer is None else weight.layer, weight.role, (weight.experts or [0])[0]
 
 
-def _check_shape(holding: Holding, parts: dict[str, tuple[int, ...]]) -> None:
-    if not parts:
-        raise InputError(
-            f"The model has {holding.weight}, and the Hugging Face config has not. {_WRONG_MODEL}"
-        )
+def _check_shape(holding: Holding, weight: Weight) -> None:
     whole = list(holding.shape)
     whole[holding.dim or 0] *= holding.count
-    implied = [sum(shape[0] for shape in parts.values()), *next(iter(parts.values()))[1:]]
-    if holding.weight.role in ("embedding", "head"):
-        whole[0] = min(whole[0], implied[0])  # Megatron pads the vocabulary
-    if whole != implied:
+    if weight.padded:
+        whole[0] = min(whole[0], weight.shape[0])
+    if tuple(whole) != weight.shape:
         raise InputError(
-            f"{holding.weight} has shape {tuple(whole)}, but the config gives {' + '.join(parts)} "
-            f"{tuple(implied)}. {_WRONG_MODEL}"
+            f"{holding.weight} has shape {tuple(whole)}, but the config gives {' + '.join(weight.parts)} "
+            f"{weight.shape}. {WRONG_MODEL}"
         )
 
 
@@ -130,7 +123,7 @@ def _check_complete(blocks: list[PackedWeight], needed: dict[str, tuple[int, ...
         if not covered[name]:
             raise InputError(
                 f"No rank holds {name}, so an engine would keep its old one. Pass all of each rank's chunks. "
-                f"{_WRONG_MODEL}"
+                f"{WRONG_MODEL}"
             )
         if EXPERT in name and covered[name] != list(range(experts)):
-            raise InputError(f"The ranks hold {len(covered[name])} of {name}, not {experts}. {_WRONG_MODEL}")
+            raise InputError(f"The ranks hold {len(covered[name])} of {name}, not {experts}. {WRONG_MODEL}")

@@ -1,17 +1,23 @@
 """Which part of which weight this rank holds, and how shards relate to the canonical form."""
 
+import re
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import groupby
+from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from megatron_nvfp4.errors import InputError
-from megatron_nvfp4.models.weight_names import MEGATRON_ROLES, WeightId
-from megatron_nvfp4.trainer.sites import Model, find_sites, language_models, layers_of, split_of, weights_of
+from megatron_nvfp4.models.shapes import ModelShapes
+from megatron_nvfp4.models.weight_names import RowOrder, Weight, WeightId, WeightNames
+from megatron_nvfp4.packing.rows import join_shards, megatron_rows
+from megatron_nvfp4.trainer.sites import Model, language_models, layers_of
+
+WRONG_MODEL = "Give the config of the model that is being trained."
+# Sequential experts are numbered modules, and grouped ones numbered parameters.
+_EXPERT_NUMBER = re.compile(r"local_experts\.\d+\.|(?<=\.weight)\d+$|(?<=\.bias)\d+$")
 
 
 @dataclass(frozen=True)
@@ -19,80 +25,62 @@ class Shard:
     """`tensors` has one entry, or one for each of `weight.experts`; `linears` are their owners, if any."""
 
     weight: WeightId
-    tensors: list[nn.Parameter]
+    tensors: list[Tensor]
     linears: list[nn.Module]
-    # The dimension, counted from the end, that `group` splits. A bias counts as a column.
+    # The dimension, counted from the end, that `group` splits.
     dim: int | None
     group: dist.ProcessGroup | None
-    config: Any
+    order: RowOrder | None
 
     def join(self, parts: list[Tensor]) -> Tensor:
         """The canonical form, from each rank's values, codes or scales. Vocabulary padding stays."""
-        if self.weight.role.endswith("fc1") and self.config.gated_linear_unit and len(parts) > 1:
-            halves = [part.chunk(2, dim=-2) for part in parts]
-            return torch.cat([gate for gate, _ in halves] + [up for _, up in halves], dim=-2)
-        whole = parts[0] if len(parts) == 1 else torch.cat(parts, dim=self.dim or -1)
-        if self.weight.role.startswith("attention.qkv"):
-            return whole.index_select(self.dim or -1, self._qkv_order(whole.device))
-        return whole
+        return join_shards(parts, self.dim, self.order)
 
     def cut(self, canonical: Tensor) -> Tensor:
-        """This rank's part of one canonical matrix or vector: the inverse of `join`."""
-        if self.weight.role.startswith("attention.qkv"):
-            canonical = canonical[self._qkv_order(canonical.device).argsort()]
-        if self.dim is None or self.group is None:
-            return canonical
-        gated = self.weight.role.endswith("fc1") and self.config.gated_linear_unit
-        pieces = canonical.chunk(self.group.size() * (2 if gated else 1), dim=self.dim)
-        return torch.cat(pieces[self.group.rank() :: self.group.size()], dim=self.dim)
-
-    def _qkv_order(self, device: torch.device) -> Tensor:
-        """Megatron stores each key-value head behind its own queries."""
-        groups, head = self.config.num_query_groups, self.config.kv_channels
-        queries = self.config.num_attention_heads // groups * head
-        rows = torch.arange(groups * (queries + 2 * head), device=device).view(groups, -1)
-        return torch.cat([part.flatten() for part in rows.split([queries, head, head], dim=1)])
+        """This rank's part of one canonical tensor: the inverse of `join`."""
+        rank, ranks = (self.group.rank(), self.group.size()) if self.group else (0, 1)
+        if (rows := megatron_rows(self.order, ranks, canonical.device)) is not None:
+            return canonical[rows.argsort().chunk(ranks)[rank]]
+        return canonical.chunk(ranks, self.dim or 0)[rank]
 
 
-def local_shards(model: Model) -> list[Shard]:
+def local_shards(model: Model, shapes: ModelShapes) -> list[Shard]:
     """Every parameter on this rank, once, in the same order on ranks that hold the same layers."""
-    shards = [*_linear_shards(model)]
-    seen = {tensor for shard in shards for tensor in shard.tensors}
-    chunks = language_models(model)
-    scopes = [(position.index, layer) for position, layer in layers_of(model) if not position.mtp]
-    for layer, scope in [*scopes, *((None, chunk) for chunk in chunks)]:
-        for path, parameter in scope.named_parameters():
-            if parameter in seen or path.startswith("mtp."):
-                continue
-            if path not in MEGATRON_ROLES:
-                raise InputError(
-                    f"The parameter {path} has no Hugging Face name. Weights can be loaded and synced "
-                    "for Qwen2-MoE, Qwen3-MoE and GraniteMoE models."
-                )
-            seen.add(parameter)
-            split = getattr(parameter, "tensor_model_parallel", False) or path.endswith("linear_qkv.bias")
-            dim, group = (-parameter.ndim, chunks[0].pg_collection.tp) if split else (None, None)
-            shards.append(
-                Shard(WeightId(MEGATRON_ROLES[path], layer), [parameter], [], dim, group, chunks[0].config)
-            )
-    return shards
-
-
-def _linear_shards(model: Model) -> Iterator[Shard]:
-    chunk = language_models(model)[0]
-    sites = [site for site in find_sites(model) if not site.position.mtp]
-    sites.sort(key=lambda site: (site.position, site.module))
-    for (position, module), same in groupby(sites, lambda site: (site.position, site.module)):
-        linears = [site.linear for site in same]
-        tensors = [weight for linear in linears for weight in weights_of(linear)]
-        experts = None
-        if module.startswith("routed_experts"):
-            first = chunk.pg_collection.ep.rank() * len(tensors)
-            experts = range(first, first + len(tensors))
-        elif len(tensors) > 1:
+    names, groups = WeightNames(shapes), language_models(model)[0].pg_collection
+    held: dict[tuple[WeightId, str], list[tuple[nn.Module, Tensor]]] = defaultdict(list)
+    for layer, path, owner, tensor in _parameters(model):
+        if not (weight := names.at(layer, _EXPERT_NUMBER.sub("", path))):
             raise InputError(
-                f"{module} of {position} is several linears (MLA), which have no Hugging Face names."
+                f"The model has {WeightId(path, layer)}, and the Hugging Face config has not. {WRONG_MODEL}"
             )
-        split = split_of(linears[0])
-        dim, group = (split[0] - 2, split[1]) if split else (-2, None)
-        yield Shard(WeightId(module, position.index, experts), tensors, linears, dim, group, chunk.config)
+        held[weight.id, "" if weight.routed else path].append((owner, tensor))
+    return [_shard(names[weight], tensors, groups) for (weight, _), tensors in held.items()]
+
+
+def _parameters(model: Model) -> Iterator[tuple[int | None, str, nn.Module, Tensor]]:
+    seen: set[Tensor] = set()
+    layers = [(position.index, layer) for position, layer in layers_of(model) if not position.mtp]
+    for layer, scope in [*layers, *((None, chunk) for chunk in language_models(model))]:
+        for path, tensor in scope.named_parameters():
+            if tensor not in seen and not path.startswith("mtp."):
+                seen.add(tensor)
+                yield layer, path, scope.get_submodule(path.rpartition(".")[0]), tensor
+
+
+def _shard(weight: Weight, held: list[tuple[nn.Module, Tensor]], groups: Any) -> Shard:
+    tensors, experts = [tensor for _, tensor in held], None
+    if weight.routed:
+        first = groups.ep.rank() * len(tensors)
+        experts = range(first, first + len(tensors))
+    # Shapes tell what is split: Megatron's own marks are missing on biases, and set on replicated linears.
+    group, local = groups.expt_tp if weight.routed else groups.tp, tensors[0].shape
+    split = [
+        dim
+        for dim, (size, whole) in enumerate(zip(local, weight.shape, strict=False))
+        if group.size() > 1 and (size * group.size() == whole or (weight.padded and dim == 0))
+    ]
+    linears = list(dict.fromkeys(owner for owner, _ in held)) if weight.module else []
+    dim = (split or [0])[0] - len(local)
+    return Shard(
+        replace(weight.id, experts=experts), tensors, linears, dim, group if split else None, weight.order
+    )

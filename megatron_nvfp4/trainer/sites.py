@@ -14,20 +14,15 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import nn
 
 from megatron_nvfp4.errors import InputError
+from megatron_nvfp4.models.shapes import MEGATRON_PATHS
 from megatron_nvfp4.trainer.ranks import gather_from_all
 
 Model = nn.Module | Sequence[nn.Module]
 
 _MODULE_PATHS = {
-    r"mlp\.experts\.(local_experts\.\d+\.)?linear_fc1": "routed_experts.fc1",
-    r"mlp\.experts\.(local_experts\.\d+\.)?linear_fc2": "routed_experts.fc2",
-    r"mlp\.shared_experts\.linear_fc1": "shared_experts.fc1",
-    r"mlp\.shared_experts\.linear_fc2": "shared_experts.fc2",
-    r"mlp\.linear_fc1": "dense_mlp.fc1",
-    r"mlp\.linear_fc2": "dense_mlp.fc2",
-    r"self_attention\.linear_(qkv|(q|kv|qkv)(_down|_up)?_proj)": "attention.qkv",
-    r"self_attention\.linear_proj": "attention.proj",
-}
+    re.escape(path).replace(r"\.experts\.", r"\.experts\.(local_experts\.\d+\.)?"): module
+    for module, path in MEGATRON_PATHS.items()
+} | {r"self_attention\.linear_(q|kv|qkv)(_down|_up)?_proj": "attention.qkv"}
 _PATTERNS = [(re.compile(rf"(.+\.)?{path}"), module) for path, module in _MODULE_PATHS.items()]
 
 

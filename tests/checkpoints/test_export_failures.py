@@ -57,8 +57,8 @@ def test_a_bad_tensor_is_named(tmp_path, damage, message):
     ("damage", "message"),
     [
         (lambda file: file.unlink(), r"part1\.safetensors, which holds model\.\S+, is missing"),
-        (lambda file: os.truncate(file, file.stat().st_size - 1), r"truncated.*ends before \S+weight does"),
-        (lambda file: os.truncate(file, 100), "ends inside its header"),
+        (lambda file: os.truncate(file, file.stat().st_size - 1), r"part1\.safetensors is truncated"),
+        (lambda file: os.truncate(file, 100), "truncated"),
         (lambda file: file.write_bytes(b"\x02" + bytes(7) + b"[]"), "damaged"),
     ],
 )

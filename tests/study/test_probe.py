@@ -8,25 +8,28 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from megatron_nvfp4.checkpoints.hugging_face import HuggingFaceSource
 from megatron_nvfp4.models import describe_model
+from megatron_nvfp4.models.family import known_families, load_family
 from megatron_nvfp4.numerics import MXFP8, NVFP4, minifloat, quantize
 from megatron_nvfp4.numerics.linear import linear
 from megatron_nvfp4.recipe import load_recipe
+from megatron_nvfp4.sampler.skeleton import transformers_config
 from megatron_nvfp4.study.probe import layer as layer_module
 from megatron_nvfp4.study.probe import matrices as matrices_module
 from megatron_nvfp4.study.probe.matrices import Matrices
 from megatron_nvfp4.study.probe.measure import measure
-from megatron_nvfp4.study.probe.model import LayeredModel, transformers_config
+from megatron_nvfp4.study.probe.model import LayeredModel
 from megatron_nvfp4.study.probe.predictions import compare, fisher_gradient
-from megatron_nvfp4.study.probe.request import FAMILIES, read_request
+from megatron_nvfp4.study.probe.request import read_request
 from megatron_nvfp4.study.probe.sweeps import reference_states
 from megatron_nvfp4.study.probe.variants import Variant, form_of
-from megatron_nvfp4.study.probe.weights import checkpoint_reader
 from megatron_nvfp4.trainer.cpu import float32_products
 from tests.models.configs import small_config
 
 pytestmark = pytest.mark.filterwarnings("ignore::megatron_nvfp4.study.probe.request.ProbeWarning")
 
+FAMILIES = [name for name in known_families() if "probe" in load_family(name).commands]
 WINDOWS = torch.randint(33, 96, (5, 24), generator=torch.Generator().manual_seed(0))
 SCALED = {"embedding_multiplier": 3.0, "attention_multiplier": 0.1, "residual_multiplier": 0.5}
 CHANGES = {"granitemoe": SCALED | {"logits_scaling": 1.5}, "qwen3_next": {"full_attention_interval": 2}}
@@ -50,7 +53,7 @@ def save_model(folder, family, **changes):
 
 def open_model(folder, device="cpu"):
     shapes = describe_model(folder)
-    read = checkpoint_reader(folder, shapes)
+    read = HuggingFaceSource(folder, shapes).read
     return LayeredModel(transformers_config(shapes), shapes, read, torch.device(device))
 
 

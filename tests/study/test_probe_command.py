@@ -12,8 +12,8 @@ from megatron_nvfp4.cli import main
 from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.models import describe_model, plan_model
 from megatron_nvfp4.models.planning import footprint
+from megatron_nvfp4.sampler.skeleton import transformers_config
 from megatron_nvfp4.study.probe import text as text_module
-from megatron_nvfp4.study.probe.model import transformers_config
 from megatron_nvfp4.study.probe.request import ProbeWarning, read_request
 from megatron_nvfp4.study.probe.suggestion import Suggestion
 from megatron_nvfp4.study.probe.text import read_sample

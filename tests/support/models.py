@@ -5,11 +5,12 @@ from contextlib import contextmanager
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from megatron_nvfp4.checkpoints.hugging_face import HuggingFaceSource
 from megatron_nvfp4.models import describe_model
 from megatron_nvfp4.models.architecture import architecture_of
 from megatron_nvfp4.models.parallelism import Parallelism
-from megatron_nvfp4.models.weight_names import WeightNames
-from megatron_nvfp4.trainer.build.initial_weights import CheckpointWeights, fill_weights, random_weights
+from megatron_nvfp4.sampler.skeleton import transformers_config
+from megatron_nvfp4.trainer.build.initial_weights import fill_weights, random_weights, stored_weights
 from megatron_nvfp4.trainer.build.model import build_chunks
 from megatron_nvfp4.trainer.ranks import current_device, megatron_ranks
 
@@ -56,12 +57,13 @@ def save_hugging_face_model(folder, family, **changes):
 
 def megatron_model(config, parallel=None, weights=None, **overrides):
     """This rank's chunks, from the checkpoint in `weights` or else from seeded random weights."""
-    architecture = architecture_of(AutoConfig.for_model(**config))
+    shapes = describe_model(config)
+    architecture = architecture_of(transformers_config(shapes), shapes)
     chunks = build_chunks(architecture, parallel or Parallelism(), **overrides)
     source = random_weights(0, 0.1, current_device())
     if weights is not None:
-        source = CheckpointWeights(weights, WeightNames(describe_model(config)))
-    fill_weights(chunks, architecture, source)
+        source = stored_weights(HuggingFaceSource(weights, shapes))
+    fill_weights(chunks, shapes, source)
     return chunks
 
 

@@ -2,6 +2,7 @@
 
 import torch
 
+from megatron_nvfp4.models import describe_model
 from megatron_nvfp4.trainer.quantize.weight_quantizer import packed_weights
 from megatron_nvfp4.trainer.ranks import gather_from_all
 from megatron_nvfp4.trainer.shards import local_shards
@@ -56,10 +57,10 @@ def probe(shard, index, expert):
     return combine(parts(out)), torch.cat(parts(grad_x), -1), shard.join(parts(grad_weight))
 
 
-def probe_linears(chunks, plan):
+def probe_linears(chunks, plan, config):
     """For each matrix on this rank: its whole packed bytes, its amax, and its output and gradients."""
     found = {}
-    for shard in local_shards(chunks):
+    for shard in local_shards(chunks, describe_model(config)):
         if not shard.linears or not plan.precision(shard.weight.layer, shard.weight.role).quantized:
             continue
         stacks = [packed_weights(linear, linear.numerics) for linear in shard.linears]

@@ -31,7 +31,7 @@ def observe(folder, sizes, overrides):
             for parameter in chunk.parameters():
                 parameter.data.zero_()
         load_state(folder / "checkpoint", chunks)
-        return dict(plan.items()), table.getvalue(), probe_linears(chunks, plan)
+        return dict(plan.items()), table.getvalue(), probe_linears(chunks, plan, CONFIG)
 
 
 def save_checkpoint(folder):

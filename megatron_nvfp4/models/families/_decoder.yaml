@@ -85,3 +85,48 @@ blocks:
       down_proj: {shape: [hidden, shared_width], module: shared_experts.fc2, bias: has_mlp_bias}
 stacked_experts:
   - {fc1: mlp.experts.gate_up_proj, fc2: mlp.experts.down_proj}
+# transformers keeps some modules under newer names, and can save those.
+spellings:
+  .router.layer: .router
+  .block_sparse_moe.: .mlp.
+  backbone.: model.
+# Megatron's parameters. A linear with a `megatron` path needs an entry only if its rows are interleaved.
+# TransformerEngine fuses a norm into the next linear, which gives the norm a second path.
+weights:
+  embedding: {tensors: [embed_tokens.weight], megatron: [embedding.word_embeddings.weight]}
+  final_norm: {tensors: [norm.weight], megatron: [decoder.final_layernorm.weight]}
+  head: {tensors: [lm_head.weight], megatron: [output_layer.weight]}
+  attention_norm:
+    tensors: [input_layernorm.weight]
+    megatron: [input_layernorm.weight, self_attention.linear_qkv.layer_norm_weight]
+  attention.qkv: {megatron_groups: "get('num_key_value_heads', num_attention_heads)"}
+  q_norm: {tensors: [q_norm.weight], megatron: [self_attention.q_layernorm.weight]}
+  k_norm: {tensors: [k_norm.weight], megatron: [self_attention.k_layernorm.weight]}
+  mlp_norm:
+    tensors: [post_attention_layernorm.weight]
+    megatron: [pre_mlp_layernorm.weight, mlp.linear_fc1.layer_norm_weight]
+  router: {tensors: [gate.weight], megatron: [mlp.router.weight]}
+  shared_gate: {tensors: [shared_expert_gate.weight], megatron: [mlp.shared_experts.gate_weight]}
+# How `train` builds the model. These formulas see the config as transformers completes it.
+training:
+  settings:
+    num_layers: layers
+    hidden_size: hidden
+    ffn_hidden_size: intermediate_size
+    num_attention_heads: heads
+    num_query_groups: get('num_key_value_heads', heads)
+    kv_channels: head_size
+    layernorm_epsilon: rms_norm_eps
+    init_method_std: initializer_range
+    qk_layernorm: has_qk_norm
+    add_qkv_bias: has_qkv_bias
+    num_moe_experts: experts
+    moe_ffn_hidden_size: expert_width
+    moe_router_topk: num_experts_per_tok
+    moe_layer_freq: 1 if min(by_layer('is_moe')) else by_layer('is_moe')
+    moe_shared_expert_intermediate_size: shared_width or None
+  refused:
+    attention_bias: has_proj_bias
+    use_sliding_window: get('use_sliding_window')
+    rope_scaling: rope_parameters.get('rope_type', 'default') != 'default'
+    partial_rotary_factor: rope_parameters.get('partial_rotary_factor', 1) != 1

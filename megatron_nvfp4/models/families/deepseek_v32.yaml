@@ -16,3 +16,4 @@ blocks:
     tensors:
       k_norm.weight: [index_head_dim]
       k_norm.bias: [index_head_dim]
+commands: []

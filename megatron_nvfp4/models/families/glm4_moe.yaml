@@ -10,3 +10,4 @@ sizes:
   is_moe: >-
     mtp or (mlp_layer_types[layer] == 'sparse' if get('mlp_layer_types')
     else layer >= first_k_dense_replace and layer % get('moe_layer_freq', 1) == 0)
+commands: [probe]

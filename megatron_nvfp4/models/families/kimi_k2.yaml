@@ -1,2 +1,3 @@
 version: 1
 extends: deepseek_v3
+commands: []

@@ -12,3 +12,5 @@ blocks:
     prefix: mlp
     linears:
       shared_expert_gate: {shape: [1, hidden]}
+training:
+  settings: {moe_shared_expert_gate: true}

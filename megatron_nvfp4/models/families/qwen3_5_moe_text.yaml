@@ -12,3 +12,4 @@ blocks:
       in_proj_z: {shape: [linear_values, hidden], fused: in_proj_qkvz, megatron: self_attention.in_proj}
       in_proj_b: {shape: [linear_num_value_heads, hidden], fused: in_proj_ba, megatron: self_attention.in_proj}
       in_proj_a: {shape: [linear_num_value_heads, hidden], fused: in_proj_ba, megatron: self_attention.in_proj}
+commands: []

@@ -28,3 +28,4 @@ blocks:
       dt_bias: [linear_num_value_heads]
       A_log: [linear_num_value_heads]
       norm.weight: [linear_value_head_dim]
+commands: [probe]

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from megatron_nvfp4.checkpoints.hugging_face import HuggingFaceSource
 from megatron_nvfp4.errors import RunError
-from megatron_nvfp4.models.weight_names import WeightNames
 from megatron_nvfp4.rl.learner.grpo import replica_share
 from megatron_nvfp4.rl.learner.optimizer import Trainer
 from megatron_nvfp4.rl.learner.passes import MicroBatch, Passes
@@ -14,7 +14,7 @@ from megatron_nvfp4.rl.output.display import Display
 from megatron_nvfp4.rl.setup.config import Optimizer
 from megatron_nvfp4.rl.setup.run import Run
 from megatron_nvfp4.tasks.sorting import SortingTask
-from megatron_nvfp4.trainer.build.initial_weights import CheckpointWeights, fill_weights, random_weights
+from megatron_nvfp4.trainer.build.initial_weights import fill_weights, random_weights, stored_weights
 from megatron_nvfp4.trainer.build.model import build_chunks
 from megatron_nvfp4.trainer.checkpoint import load_state
 from megatron_nvfp4.trainer.quantize.apply import apply_plan
@@ -76,11 +76,11 @@ def _fill(chunks: list[Any], run: Run, display: Display) -> None:
     elif run.megatron_checkpoint:
         load_state(run.megatron_checkpoint, chunks)
     elif run.hf_weights:
-        fill_weights(chunks, run.architecture, CheckpointWeights(run.hf_weights, WeightNames(run.shapes)))
+        fill_weights(chunks, run.shapes, stored_weights(HuggingFaceSource(run.hf_weights, run.shapes)))
     else:
         display.say("The model is a config without weights, so it starts from random ones.")
         source = random_weights(run.config.seed, run.hf_config.initializer_range, current_device())
-        fill_weights(chunks, run.architecture, source)
+        fill_weights(chunks, run.shapes, source)
 
 
 def _warm_up(chunks: list[Any], run: Run, display: Display) -> None:

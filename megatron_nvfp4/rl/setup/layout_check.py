@@ -4,7 +4,8 @@ from typing import Any
 
 from megatron_nvfp4.errors import InputError, suggest
 from megatron_nvfp4.models import describe_model, plan_model, read_model_config
-from megatron_nvfp4.models.architecture import require_trainable
+from megatron_nvfp4.models.architecture import check_parallelism
+from megatron_nvfp4.models.family import require_command
 from megatron_nvfp4.models.planning import sharding_problems
 from megatron_nvfp4.models.shapes import ModelShapes
 from megatron_nvfp4.recipe import PrecisionPlan
@@ -15,13 +16,14 @@ from megatron_nvfp4.rl.setup.config import RunConfig
 def check_layout(config: RunConfig, ranks: int) -> tuple[ModelShapes, PrecisionPlan]:
     """Checks model, recipe and batch sizes against a number of ranks, from config.json alone."""
     shapes = describe_model(_model_config(config) if config.model_overrides else config.model)
-    require_trainable(shapes.model_type)
+    require_command("train", shapes.model_type, shapes.family)
     plan = plan_model(config.recipe, shapes)
     if problems := sharding_problems(plan, shapes, config.parallel):
         raise InputError("\n".join(f"parallel: {problem}" for problem in problems))
     config.parallel.require_ranks(ranks)
     _check_batches(config, ranks // (config.parallel.tensor * config.parallel.pipeline))
     _check_trainable_layers(config, len(shapes.layer_names))
+    check_parallelism(shapes, config.parallel)
     return shapes, plan
 
 

@@ -11,10 +11,7 @@ from megatron_nvfp4.checkpoints.record import refuse_other_recipe
 from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.files.hub import has_weights, model_folder, prompts_file
 from megatron_nvfp4.models import read_model_config
-from megatron_nvfp4.models.architecture import (
-    architecture_of,
-    check_parallelism,
-)
+from megatron_nvfp4.models.architecture import architecture_of
 from megatron_nvfp4.models.planning import footprint
 from megatron_nvfp4.models.shapes import ModelShapes
 from megatron_nvfp4.recipe import PrecisionPlan, load_recipe
@@ -59,9 +56,10 @@ def prepare_run(
     megatron_checkpoint = None if own_checkpoint else _starting_checkpoint(config)
     _check_memory(config, shapes, plan)
 
-    hf_config = _transformers_config(shapes.config, config.model)
-    architecture = architecture_of(hf_config)
-    check_parallelism(architecture, config.parallel)
+    from megatron_nvfp4.sampler.skeleton import transformers_config  # imports torch
+
+    hf_config = transformers_config(shapes)
+    architecture = architecture_of(hf_config, shapes)
     files = model_folder(config.model)
     named_by_config = Path(config.model).expanduser().is_file()
     if not (has_weights(files) or named_by_config or own_checkpoint or megatron_checkpoint):
@@ -83,15 +81,6 @@ def prepare_run(
         megatron_checkpoint=megatron_checkpoint,
         hf_weights=files if has_weights(files) else None,
     )
-
-
-def _transformers_config(written: dict[str, Any], model: str) -> Any:
-    from transformers import AutoConfig
-
-    try:
-        return AutoConfig.for_model(**written)
-    except Exception as error:  # its validators raise classes of their own
-        raise InputError(f"transformers refuses the config of {model}: {error}") from None
 
 
 def _check_engine(config: RunConfig) -> None:

@@ -110,10 +110,16 @@ class Layer:
     """Fills `skeleton`, a layer without weights, from `read`."""
 
     def __init__(
-        self, skeleton: nn.Module, index: int, shapes: ModelShapes, read: Reader, device: torch.device
+        self,
+        skeleton: nn.Module,
+        index: int,
+        shapes: ModelShapes,
+        paths: dict[str, str],
+        read: Reader,
+        device: torch.device,
     ) -> None:
         self._module, self._call, self._read, self._device = skeleton, _Call(), read, device
-        self._prefix = f"{shapes.layer_names[index]}."
+        self._paths, self._prefix = paths, f"model.layers.{index}."
         self._matrices: list[Matrices] = []
         linears = [linear for linear in shapes.linears if linear.layer == index and not linear.mtp]
         self._replace_quantizable([linear for linear in linears if linear.module])
@@ -124,7 +130,7 @@ class Layer:
             for name in (f"{linear.name}.weight", *[f"{linear.name}.bias"] * linear.bias)
         }
         for tensor in shapes.tensors:
-            if tensor.name.startswith(self._prefix):
+            if tensor.layer == index and not tensor.mtp:
                 dtype = torch.float32 if tensor.buffer else torch.bfloat16
                 state[self._path(tensor.name)] = self._tensor(tensor.name, dtype)
         skeleton.load_state_dict(state, assign=True)
@@ -174,5 +180,4 @@ class Layer:
 
     def _path(self, name: str) -> str:
         """From a name in checkpoints to one in transformers' layer."""
-        path = name.removeprefix(self._prefix).replace("router.layer.", "router.")
-        return path if hasattr(self._module, "block_sparse_moe") else path.replace("block_sparse_moe", "mlp")
+        return self._paths[name].removeprefix(self._prefix)

@@ -8,15 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron_nvfp4.checkpoints.hugging_face import HuggingFaceSource
 from megatron_nvfp4.errors import InputError, RunError
 from megatron_nvfp4.models.planning import footprint
+from megatron_nvfp4.sampler.skeleton import transformers_config
 from megatron_nvfp4.study.probe.matrices import Rounding
-from megatron_nvfp4.study.probe.model import LayeredModel, transformers_config
+from megatron_nvfp4.study.probe.model import LayeredModel
 from megatron_nvfp4.study.probe.predictions import compare
 from megatron_nvfp4.study.probe.request import Request
 from megatron_nvfp4.study.probe.sweeps import Track, reference_gradients, reference_states, run_variants
 from megatron_nvfp4.study.probe.variants import UNQUANTIZED, Form, Variant
-from megatron_nvfp4.study.probe.weights import checkpoint_reader, random_reader, weights_folder
+from megatron_nvfp4.study.probe.weights import random_reader, weights_folder
 from megatron_nvfp4.study.probe.windows import cut_windows
 from megatron_nvfp4.trainer.cpu import float32_products
 
@@ -40,7 +42,9 @@ def measure(
         [pair for trainer in trainers.values() for pair in ((bf16, trainer), (trainer.in_sampler(), trainer))]
         + [(bf16, variant) for variant in alone.values()]
     )
-    _require_memory(windows.numel() * request.shapes.config["hidden_size"], 2 * (model.depth + len(pairs)))
+    _require_memory(
+        windows.numel() * request.shapes.text_config["hidden_size"], 2 * (model.depth + len(pairs))
+    )
 
     with float32_products() if model.device.type == "cpu" else _explaining_a_full_gpu():
         reference = reference_states(model, windows, track)
@@ -92,7 +96,9 @@ def measure(
 def _open(request: Request) -> tuple[LayeredModel, Tensor, bool]:
     shapes, config = request.shapes, transformers_config(request.shapes)
     folder = weights_folder(request.model, shapes)
-    read = checkpoint_reader(folder, shapes) if folder else random_reader(shapes, config.initializer_range)
+    read = (
+        HuggingFaceSource(folder, shapes).read if folder else random_reader(shapes, config.initializer_range)
+    )
     windows = cut_windows(request, folder, config)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     return LayeredModel(config, shapes, read, device), windows, folder is None

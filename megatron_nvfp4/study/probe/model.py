@@ -7,40 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM
 
-from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.models.shapes import ModelShapes
+from megatron_nvfp4.sampler.skeleton import module_paths, skeleton
 from megatron_nvfp4.study.probe.layer import ATTENTION, Layer
 from megatron_nvfp4.study.probe.variants import UNQUANTIZED, Form
 from megatron_nvfp4.study.probe.weights import Reader
 
 # Fixed, because per-tensor scales make the figures depend on it.
 BATCH_WINDOWS = 4
-
-
-def transformers_config(shapes: ModelShapes) -> Any:
-    written = shapes.config | {"model_type": shapes.model_type}
-    written.pop("quantization_config", None)  # block FP8 is decoded as it is read
-    try:
-        config = AutoConfig.for_model(**written)
-        _without_weights(config)
-    except Exception as error:  # of several classes, some of them its own
-        raise InputError(f"transformers refuses the model's config: {error}\nCorrect config.json.") from None
-    if config.hidden_act != "silu":
-        raise InputError(f"`probe` runs SwiGLU experts only, and this model has '{config.hidden_act}'.")
-    heads, groups = config.num_attention_heads, config.num_key_value_heads
-    if heads % groups or 0 < shapes.experts < config.num_experts_per_tok:
-        raise InputError(
-            f"The model cannot share {groups} key-value heads among {heads}, or choose "
-            f"{config.num_experts_per_tok} of {shapes.experts} experts. Correct config.json."
-        )
-    return config
-
-
-def _without_weights(config: Any) -> Any:
-    with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).model.eval()
 
 
 @dataclass(frozen=True)
@@ -55,7 +30,8 @@ class LayeredModel:
     def __init__(self, config: Any, shapes: ModelShapes, read: Reader, device: torch.device) -> None:
         self._config, self._shapes, self._read, self.device = config, shapes, read, device
         self.depth = len(shapes.layer_names)
-        self._skeleton = _without_weights(config)
+        whole = skeleton(config)
+        self._skeleton, self._paths = whole.model, module_paths(whole, shapes)
         self._skeleton.config._attn_implementation = ATTENTION
         self._rotary = type(self._skeleton.rotary_emb)(config).to(device)
 
@@ -64,7 +40,8 @@ class LayeredModel:
         return State(rows * getattr(self._config, "embedding_multiplier", 1))
 
     def layer(self, index: int) -> Layer:
-        return Layer(deepcopy(self._skeleton.layers[index]), index, self._shapes, self._read, self.device)
+        empty = deepcopy(self._skeleton.layers[index])
+        return Layer(empty, index, self._shapes, self._paths, self._read, self.device)
 
     def forward(self, layer: Layer, hidden: Tensor, form: Form = UNQUANTIZED, sampler: bool = False) -> State:
         outputs, choices = [], []

@@ -10,22 +10,10 @@ from megatron_nvfp4.checkpoints.locate import named_checkpoint
 from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.files.hub import has_weights
 from megatron_nvfp4.models import describe_model, plan_model
+from megatron_nvfp4.models.family import require_command
 from megatron_nvfp4.models.shapes import ModelShapes
 from megatron_nvfp4.recipe import PrecisionPlan, load_recipe
 from megatron_nvfp4.study.probe.text import read_sample
-
-# Each is tested against transformers' forward pass of the whole model.
-FAMILIES = (
-    "deepseek_v2",
-    "deepseek_v3",
-    "glm4_moe",
-    "glm4_moe_lite",
-    "granitemoe",
-    "mixtral",
-    "qwen2_moe",
-    "qwen3_moe",
-    "qwen3_next",
-)
 
 
 class ProbeWarning(UserWarning):
@@ -87,11 +75,7 @@ def _describe(model: str) -> ModelShapes:
             f"{model} is a training checkpoint. Run `export {model} OUT --recipe bf16`, and probe OUT."
         )
     shapes = describe_model(model)
-    if shapes.model_type not in FAMILIES:
-        raise InputError(
-            f"`probe` cannot run {shapes.model_type} models. Choose one of these families: "
-            f"{', '.join(FAMILIES)}."
-        )
+    require_command("probe", shapes.model_type, shapes.family)
     declared = shapes.config.get("quantization_config")
     if isinstance(declared, dict) and declared.get("quant_method", "fp8") != "fp8":
         raise InputError(

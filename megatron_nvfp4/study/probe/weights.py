@@ -8,7 +8,6 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from megatron_nvfp4.checkpoints.hugging_face import HuggingFaceSource
 from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.files.hub import has_weights, model_folder
 from megatron_nvfp4.models.shapes import EXPERT, ModelShapes
@@ -34,18 +33,6 @@ def weights_folder(model: str, shapes: ModelShapes) -> Path | None:
     message = f"{model} has no weights, so they are random: the figures describe no trained model."
     warnings.warn(message, ProbeWarning, stacklevel=2)
     return None
-
-
-def checkpoint_reader(folder: Path, shapes: ModelShapes) -> Reader:
-    source = HuggingFaceSource(folder, shapes)
-
-    def read(name: str) -> Tensor:
-        tensor = source.read(name)
-        if not torch.stack(tensor.aminmax()).isfinite().all():
-            raise InputError(f"{folder}: {name} holds NaN or Inf. Probe an undamaged checkpoint.")
-        return tensor
-
-    return read
 
 
 def random_reader(shapes: ModelShapes, deviation: float) -> Reader:

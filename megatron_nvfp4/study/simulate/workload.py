@@ -51,7 +51,7 @@ class Workload:
 
 def describe_workload(recipe: Recipe, shapes: ModelShapes) -> Workload:
     plan = plan_model(recipe, shapes)
-    config = shapes.config | shapes.config.get(shapes.family.config_section or "", {})
+    config = shapes.text_config
     sizes = Formulas(shapes.family.sizes, config, "The model's config")
     linears = [linear for linear in shapes.linears if not linear.mtp]
     weights: Counter[tuple[str, str, float]] = Counter()

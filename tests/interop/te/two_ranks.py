@@ -49,7 +49,7 @@ def check_portable_linears_do_te_s_communication(recipe):
     for sizes in ({}, {"tensor": 2, "expert_tensor": 2}):
         with blackwell(**sizes) as parallel:
             chunks = te_chunks(parallel)
-            views.append(probe_linears(chunks, apply_recipe(chunks, recipe, backend="reference")))
+            views.append(probe_linears(chunks, apply_recipe(chunks, recipe, backend="reference"), CONFIG))
     assert views[0].keys() == views[1].keys()
     assert_same_linears(views[1], views[0])
 

@@ -1,0 +1,76 @@
+"""The tensors in a folder of safetensors files, read one at a time."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from megatron_nvfp4.errors import InputError
+from megatron_nvfp4.files.text import read_json_object
+
+# The library maps a file, and what was read counts as memory in use until the file is opened anew.
+_BYTES_AN_OPENING = 32 * 2**20
+
+
+@dataclass(frozen=True, slots=True)
+class FileTensor:
+    path: Path
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class TensorFiles:
+    def __init__(self, folder: Path) -> None:
+        self.tensors = _list_tensors(folder)
+        self._opened: dict[Path, Any] = {}
+        self._bytes_read = 0
+
+    def read(self, name: str, index: int | None = None) -> Tensor:
+        """The tensor, or `tensor[index]`."""
+        path = self.tensors[name].path
+        if path not in self._opened:
+            self._opened[path] = _open(path)
+        file = self._opened[path]
+        mapped = file.get_tensor(name) if index is None else file.get_slice(name)[index]
+        self._bytes_read += mapped.nbytes
+        if self._bytes_read < _BYTES_AN_OPENING:
+            return mapped.clone()
+        self._opened, self._bytes_read = {}, 0
+        return mapped
+
+
+def _list_tensors(folder: Path) -> dict[str, FileTensor]:
+    index = folder / "model.safetensors.index.json"
+    if not index.exists():
+        return _header(folder / "model.safetensors")
+    places = read_json_object(index).get("weight_map")
+    if not isinstance(places, dict) or not all(isinstance(file, str) for file in places.values()):
+        raise InputError(f"{index} has no 'weight_map' from tensors to files. Download it again.")
+    headers: dict[str, dict[str, FileTensor]] = {}
+    for name, file in places.items():
+        if file not in headers:
+            if Path(file).is_absolute() or ".." in Path(file).parts:
+                raise InputError(f"{index} places {name} outside its folder, in {file}. Download it again.")
+            if not (folder / file).is_file():
+                raise InputError(f"{folder / file}, which holds {name}, is missing. Download it again.")
+            headers[file] = _header(folder / file)
+        if name not in headers[file]:
+            raise InputError(
+                f"{folder / file} lacks {name}, which the index places there. Download both again."
+            )
+    return {name: headers[file][name] for name, file in places.items()}
+
+
+def _header(path: Path) -> dict[str, FileTensor]:
+    file = _open(path)
+    slices = {name: file.get_slice(name) for name in file.offset_keys()}
+    return {name: FileTensor(path, one.get_dtype(), tuple(one.get_shape())) for name, one in slices.items()}
+
+
+def _open(path: Path) -> Any:
+    try:
+        return safe_open(path, "pt")
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"{path} is truncated or damaged: {error}. Download it again.") from None
