@@ -50,9 +50,15 @@ def linear(
     return out.view(*x.shape[:-1], len(weight))
 
 
-def packed_linear(x: Tensor, weights: QuantizedTensor, counts: Tensor, activations: Format | None) -> Tensor:
+def packed_linear(
+    x: Tensor,
+    weights: QuantizedTensor,
+    counts: Tensor,
+    activations: Format | None,
+    bias: Tensor | None = None,
+) -> Tensor:
     """The forward of `grouped_linear`, for a sampler that holds only packed weights."""
-    return matmul.forward_product(x.detach(), None, weights, counts, activations)[0]
+    return matmul.forward_product(x.detach(), None, weights, counts, activations, bias)[0]
 
 
 def swiglu_linear(

@@ -68,5 +68,6 @@ class PackedLinear(nn.Module):
         assert isinstance(self.stack.value, QuantizedTensor)
         rows = x.flatten(0, -2)
         counts = torch.full((1,), len(rows), device=x.device)
-        out = packed_linear(rows, self.stack.value, counts, self.stack.activations).view(*x.shape[:-1], -1)
-        return out if self.bias is None else out + self.bias
+        bias = None if self.bias is None else self.bias[None]
+        out = packed_linear(rows, self.stack.value, counts, self.stack.activations, bias)
+        return out.view(*x.shape[:-1], -1)

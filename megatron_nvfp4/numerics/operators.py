@@ -66,7 +66,7 @@ def _run_on_gpu(name: str, *args: Any) -> Any:
         return _run("gpu", name, *args)
 
 
-def _operator[Signature: Callable[..., Any]](shapes: Signature) -> Signature:
+def operator[Signature: Callable[..., Any]](shapes: Signature) -> Signature:
     name = shapes.__name__
     _LIBRARY.define(name + torch.library.infer_schema(shapes, mutates_args=()))
     _LIBRARY.impl(name, partial(_run_on_cpu, name), "CPU")
@@ -75,19 +75,19 @@ def _operator[Signature: Callable[..., Any]](shapes: Signature) -> Signature:
     return getattr(torch.ops.megatron_nvfp4, name).default
 
 
-@_operator
+@operator
 def row_amax(x: Tensor) -> Tensor:
     """The largest magnitude of each row; NaN if the row holds one."""
     return x.new_empty(x.shape[0], dtype=torch.float32)
 
 
-@_operator
+@operator
 def matrix_amax(matrices: list[Tensor]) -> Tensor:
     """The same for each of some equally shaped matrices."""
     return matrices[0].new_empty(len(matrices), dtype=torch.float32)
 
 
-@_operator
+@operator
 def quantize_rows(
     x: Tensor, probs: Tensor | None, amax: Tensor | None, fmt: str, with_products: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -102,35 +102,35 @@ def quantize_rows(
     return *empty_packed(x, shape, _format(fmt)), found, products
 
 
-@_operator
+@operator
 def quantize_matrices(matrices: list[Tensor], amax: Tensor | None, fmt: str) -> tuple[Tensor, Tensor]:
     """The stacked codes and scales of equally shaped matrices, with an `amax` for each."""
     return empty_packed(matrices[0], (len(matrices), *matrices[0].shape), _format(fmt))
 
 
-@_operator
+@operator
 def widen(codes: Tensor, scales: Tensor, amax: Tensor | None, fmt: str, dtype: torch.dtype) -> Tensor:
     """The values that the bytes stand for; without `amax`, code times block scale."""
     return codes.new_empty(*scales.shape[:-1], scales.shape[-1] * _format(fmt).block_size, dtype=dtype)
 
 
-@_operator
+@operator
 def swiglu(hidden: Tensor, probs: Tensor) -> Tensor:
     return hidden.new_empty(hidden.shape[0], hidden.shape[1] // 2)
 
 
-@_operator
+@operator
 def swiglu_gradient(grad: Tensor, hidden: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
     return hidden.new_empty(hidden.shape), probs.new_empty(probs.shape)
 
 
-@_operator
+@operator
 def product(x: Tensor, weights: list[Tensor], counts: Tensor, bias: Tensor | None, transpose: bool) -> Tensor:
     """x·Wᵀ, or x·W without `transpose`. `weights` holds a matrix for each expert, or one stack."""
     return x.new_empty(x.shape[0], weights[0].shape[-2 if transpose else -1])
 
 
-@_operator
+@operator
 def packed_product(
     x: Tensor,
     x_amax: Tensor | None,
@@ -147,7 +147,7 @@ def packed_product(
     return x.new_empty(x.shape[0], codes.shape[1], dtype=dtype)
 
 
-@_operator
+@operator
 def packed_input_gradient(
     grad: Tensor, codes: Tensor, scales: Tensor, amax: Tensor | None, fmt: str, counts: Tensor
 ) -> Tensor:
@@ -155,13 +155,13 @@ def packed_input_gradient(
     return grad.new_empty(grad.shape[0], scales.shape[2] * _format(fmt).block_size)
 
 
-@_operator
+@operator
 def weight_gradient(grad: Tensor, x: Tensor, counts: Tensor) -> Tensor:
     """dYᵀ·X for each expert, stacked."""
     return grad.new_empty(counts.shape[0], grad.shape[1], x.shape[1])
 
 
-@_operator
+@operator
 def sort_by_expert(chosen: Tensor, probs: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Gives each of [tokens, top k] choices a row, stably sorted. Choices of no expert get the spare rows.
 
@@ -173,7 +173,7 @@ def sort_by_expert(chosen: Tensor, probs: Tensor, experts: int) -> tuple[Tensor,
     return counts, tokens, probs.new_empty(chosen.numel()), rows
 
 
-@_operator
+@operator
 def add_rows(x: Tensor, rows: Tensor) -> Tensor:
     """For each line of `rows`, the float32 sum of those rows of `x` in ascending order, leaving out -1."""
     return x.new_empty(rows.shape[0], x.shape[1])

@@ -7,8 +7,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
-from megatron_nvfp4.numerics import MXFP8, operators, quantize
+from megatron_nvfp4.numerics import MXFP8, operators, quantize, token_logprobs
+from megatron_nvfp4.numerics.bitwise import attention, dense, rotary, router
 from megatron_nvfp4.numerics.experts import expert_block, weighted_swiglu
 from megatron_nvfp4.numerics.linear import grouped_linear
 from megatron_nvfp4.numerics.quantizer import row_amax
@@ -19,6 +21,7 @@ from tests.numerics.offline_gpu import compiling
 
 HERE = Path(__file__).parent
 KERNELS = HERE.parents[1] / "megatron_nvfp4/numerics/kernels/gpu"
+BITWISE = {KERNELS / f"{name}.py" for name in ("attention", "dense_product", "log_softmax", "rowwise")}
 # Bytes of shared memory for one block; for sm_80, the least that sm_86 and sm_89 offer too.
 SHARED_MEMORY = {80: 101376, 90: 232448, 100: 232448}
 
@@ -34,6 +37,11 @@ def check(kernels, capability):
         assert kernel.metadata.shared <= SHARED_MEMORY[capability], kernel.name
         if kernel.name.startswith("_widen"):
             assert not re.search(r"\.ftz|fma\.rn\.f32", kernel.asm["ptx"]), kernel.name
+
+
+def launched(files):
+    source = "".join(path.read_text() for path in files)
+    return set(re.findall(r"def (\w+)\(", source)) & set(re.findall(r"^ +(\w+)\[", source, re.MULTILINE))
 
 
 def interpret(*arguments):
@@ -74,9 +82,26 @@ def test_every_kernel_compiles(capability):
         row_amax(x)
         operators.add_rows(x, operators.sort_by_expert(counts[None], probs[None, :2], 4)[3])
     check(kernels, capability)
-    source = "".join(path.read_text() for path in KERNELS.glob("*.py"))
-    launched = set(re.findall(r"def (\w+)\(", source)) & set(re.findall(r"^ +(\w+)\[", source, re.MULTILINE))
-    assert {kernel.name for kernel in kernels.values()} == launched
+    assert {kernel.name for kernel in kernels.values()} == launched(set(KERNELS.glob("*.py")) - BITWISE)
+
+
+@pytest.mark.parametrize(
+    "capability",
+    [pytest.param(c, marks=pytest.mark.long if c == 90 else pytest.mark.slow) for c in SHARED_MEMORY],
+)
+def test_every_kernel_of_bitwise_mode_compiles(capability):
+    x, logits = torch.zeros(8, 8, 128).bfloat16(), torch.zeros(8, 128, requires_grad=True)
+    tokens, spans = torch.zeros(8).long(), torch.zeros(1, 4).int()
+    with compiling(capability) as kernels:
+        for rows, width in ((1, 1), (1, 512), (256, 512)):
+            dense.linear(x.new_zeros(rows, 512), x.new_zeros(width, 512), x.new_zeros(width))
+        rotary.rotate(dense.rms_norm(x, x[0, 0], 1e-6), x[0], tokens)
+        for slots in (None, spans):
+            attention.attend(x, x[:, :1], x[:, :1], attention.Sequences(spans, 8, slots=slots), 0.1)
+        router.expert_probs(logits, router.top_experts(logits, 8), True)
+        token_logprobs(logits, tokens).sum().backward()
+    check(kernels, capability)
+    assert {kernel.name for kernel in kernels.values()} == launched(BITWISE)
 
 
 def test_token_counts_cause_no_recompiling():
@@ -112,4 +137,5 @@ def test_kernels_in_the_interpreter(quick_interpreter_run):
 @pytest.mark.slow
 def test_everything_in_the_interpreter():
     selection = "not threads and not published and not refused"
-    assert_passes(interpret("test_quantize.py", "test_linear.py", "test_routing.py", "-k", selection))
+    files = "test_quantize.py", "test_linear.py", "test_routing.py", "test_bitwise.py"
+    assert_passes(interpret(*files, "-k", selection))

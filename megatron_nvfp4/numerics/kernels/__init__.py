@@ -7,6 +7,9 @@ from torch import Tensor
 
 from megatron_nvfp4.formats import Format
 
+# A softmax over the vocabulary adds its terms as multiples of 2^-40, so that their order cannot matter.
+FIXED_POINT_ONE = 2.0**40
+
 
 def empty_packed(like: Tensor, shape: Sequence[int], fmt: Format) -> tuple[Tensor, Tensor]:
     """Room for the codes and scales of a tensor of this shape, on `like`'s device."""

@@ -1,4 +1,4 @@
-"""The operators on a CPU: compiled loops for the formats, PyTorch's float32 products for the rest."""
+"""The operators on a CPU: compiled loops for formats and forward passes, and PyTorch for gradients."""
 
 from megatron_nvfp4.numerics.kernels.cpu.convert import (
     matrix_amax,
@@ -7,6 +7,8 @@ from megatron_nvfp4.numerics.kernels.cpu.convert import (
     row_amax,
     widen,
 )
+from megatron_nvfp4.numerics.kernels.cpu.dense_product import dense_product
+from megatron_nvfp4.numerics.kernels.cpu.exponentials import attend
 from megatron_nvfp4.numerics.kernels.cpu.products import (
     packed_input_gradient,
     packed_product,
@@ -14,20 +16,37 @@ from megatron_nvfp4.numerics.kernels.cpu.products import (
     weight_gradient,
 )
 from megatron_nvfp4.numerics.kernels.cpu.routing import add_rows, sort_by_expert
-from megatron_nvfp4.numerics.reference import swiglu, swiglu_gradient
+from megatron_nvfp4.numerics.kernels.cpu.rowwise import (
+    expert_probs,
+    log_normalizer,
+    logprob_gradient,
+    rms_norm,
+    rotate,
+    swiglu,
+    top_experts,
+)
+from megatron_nvfp4.numerics.reference import swiglu_gradient
 
 __all__ = [
     "add_rows",
+    "attend",
+    "dense_product",
+    "expert_probs",
+    "log_normalizer",
+    "logprob_gradient",
     "matrix_amax",
     "packed_input_gradient",
     "packed_product",
     "product",
     "quantize_matrices",
     "quantize_rows",
+    "rms_norm",
+    "rotate",
     "row_amax",
     "sort_by_expert",
     "swiglu",
     "swiglu_gradient",
+    "top_experts",
     "weight_gradient",
     "widen",
 ]

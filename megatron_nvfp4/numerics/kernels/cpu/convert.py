@@ -7,6 +7,7 @@ from megatron_nvfp4.formats import MXFP8, NVFP4, Format
 from megatron_nvfp4.numerics import reference
 from megatron_nvfp4.numerics.kernels import empty_packed
 from megatron_nvfp4.numerics.kernels.cpu import loops
+from megatron_nvfp4.numerics.kernels.cpu.rowwise import swiglu
 from megatron_nvfp4.numerics.kernels.cpu.threads import split
 
 # Elements that take about as long as waking a thread is worth.
@@ -33,7 +34,7 @@ def matrix_amax(matrices: list[Tensor]) -> Tensor:
 def quantize_rows(
     x: Tensor, probs: Tensor | None, amax: Tensor | None, fmt: Format, with_products: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    x = x if probs is None else reference.swiglu(x, probs)
+    x = x if probs is None else swiglu(x, probs)
     found = x.new_empty(0, dtype=torch.float32)
     if amax is None and isinstance(fmt, NVFP4):
         amax = found = row_amax(x)

@@ -3,13 +3,14 @@
 Numba notices edits only to a cached function's own file, so their helpers live here too.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numba
 import numpy as np
 from llvmlite import ir
 from numba.extending import intrinsic
+
+from megatron_nvfp4.numerics.kernels.cpu.compiling import compiled, inline
 
 f32, u32 = np.float32, np.uint32
 
@@ -22,15 +23,6 @@ _E4M3 = np.array([m * 2.0**-9 if e == 0 else (8 + m) * 2.0 ** (e - 10) for e in 
 _E4M3[127] = np.nan
 _E4M3 = np.concatenate((_E4M3, -_E4M3)).astype(f32)
 _E8M0 = np.array([2.0 ** (n - 127) for n in range(255)] + [np.nan], dtype=f32)
-
-_inline = numba.njit(error_model="numpy")
-
-
-def _compiled(function: Callable[..., None]) -> Callable[..., None]:
-    try:
-        return numba.njit(nogil=True, error_model="numpy", cache=True)(function)
-    except RuntimeError:  # No folder is writable: compile in every process.
-        return numba.njit(nogil=True, error_model="numpy")(function)
 
 
 @intrinsic
@@ -69,24 +61,24 @@ def _store_eight(_: Any, address: Any, word: Any, factor: Any) -> Any:
     return numba.types.void(numba.int64, numba.uint32, numba.float32), generate
 
 
-@_inline
+@inline
 def _array(address: int, start: int, count: int, dtype: Any, itemsize: int) -> Any:
     return numba.carray(_pointer(address + start * itemsize), count, dtype)
 
 
-@_inline
+@inline
 def _smaller(a: Any, b: Any) -> Any:
     """`b` if `a` is NaN."""
     return a if a < b else b
 
 
-@_inline
+@inline
 def _larger(a: Any, b: Any) -> Any:
     """`b` if `a` is NaN."""
     return a if a > b else b
 
 
-@_inline
+@inline
 def _read(address: int, bfloat16: bool, start: int, count: int, scratch: Any) -> Any:
     if not bfloat16:
         return _array(address, start, count, f32, 4)
@@ -96,7 +88,7 @@ def _read(address: int, bfloat16: bool, start: int, count: int, scratch: Any) ->
     return scratch
 
 
-@_inline
+@inline
 def _round_e4m3(size: Any) -> Any:
     size = _smaller(size, f32(448))
     # Adding 2^20 times the power of two below leaves three bits after the leading one.
@@ -104,20 +96,20 @@ def _round_e4m3(size: Any) -> Any:
     return (size + shift) - shift
 
 
-@_inline
+@inline
 def _e4m3_byte(rounded: Any) -> Any:
     subnormal = u32(f32(rounded + f32(2.0**14)).view(u32) & 7)
     return subnormal if rounded < f32(2.0**-6) else u32((f32(rounded).view(u32) >> 20) - 960)
 
 
-@_inline
+@inline
 def _round_e2m1(size: Any) -> Any:
     size = _smaller(size, f32(6))
     shift = _larger(u32(f32(size).view(u32) & 0x7F800000).view(f32), f32(1)) * f32(2.0**22)
     return (size + shift) - shift
 
 
-@_inline
+@inline
 def _e2m1_code(y: Any) -> Any:
     rounded = _round_e2m1(abs(y))
     code = _smaller(_smaller(rounded * f32(2), rounded + f32(2)), rounded * f32(0.5) + f32(4))
@@ -125,12 +117,12 @@ def _e2m1_code(y: Any) -> Any:
     return u32(f32(code + f32(2.0**23)).view(u32) & 7 | sign)
 
 
-@_inline
+@inline
 def _inverse(scale: Any, encode: Any) -> Any:
     return _smaller(f32(1) / (scale * (f32(1) / encode)), _FLOAT32_MAX)
 
 
-@_compiled
+@compiled
 def run_amax(start: int, stop: int, source: int, bfloat16: bool, length: int, target: int) -> None:
     """The largest magnitude of each run of `length` elements. As integers, NaN is above all else."""
     out = _array(target, 0, stop, u32, 4)
@@ -147,7 +139,7 @@ def run_amax(start: int, stop: int, source: int, bfloat16: bool, length: int, ta
             out[run] = top
 
 
-@_compiled
+@compiled
 def quantize_nvfp4(
     start: int, stop: int, source: int, bfloat16: bool, codes_at: int, scales_at: int,
     amax_at: int, blocks_per_amax: int, ceiling: int, error: int, fast_error: bool,
@@ -205,7 +197,7 @@ def quantize_nvfp4(
                 codes[2 * b + half] = words[b]
 
 
-@_compiled
+@compiled
 def quantize_mxfp8(start: int, stop: int, source: int, bfloat16: bool, codes_at: int, scales_at: int) -> None:
     scratch, inverse = np.empty(32 * _BATCH, f32), np.empty(32 * _BATCH, f32)
     scales = _array(scales_at, 0, stop, np.uint8, 1)
@@ -228,7 +220,7 @@ def quantize_mxfp8(start: int, stop: int, source: int, bfloat16: bool, codes_at:
             codes[i] = code if y == y else 0x7F
 
 
-@_compiled
+@compiled
 def widen_nvfp4(
     start: int, stop: int, codes_at: int, scales_at: int, target: int,
     amax_at: int, blocks_per_amax: int, ceiling: int,
@@ -244,7 +236,7 @@ def widen_nvfp4(
             _store_eight(target + 64 * b + 32, words[np.uint64(2 * b + 1)], factor)
 
 
-@_compiled
+@compiled
 def widen_mxfp8(start: int, stop: int, codes_at: int, scales_at: int, target: int) -> None:
     codes, scales = _array(codes_at, 0, 32 * stop, np.uint8, 1), _array(scales_at, 0, stop, np.uint8, 1)
     out = _array(target, 0, 32 * stop, f32, 4)

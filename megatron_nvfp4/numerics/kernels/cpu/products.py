@@ -1,6 +1,7 @@
 """Grouped products, one expert at a time so that its widened weights stay in cache.
 
 They compute in float32 and round once: BF16 products are slow on CPUs without AVX-512.
+Forward products give a row the same bits in any batch; gradients use the faster BLAS library.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,16 +13,13 @@ from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.formats import Format
 from megatron_nvfp4.numerics import reference
 from megatron_nvfp4.numerics.kernels.cpu.convert import widen
+from megatron_nvfp4.numerics.kernels.cpu.dense_product import multiply_into
 
 
 def product(x: Tensor, weights: list[Tensor], counts: Tensor, bias: Tensor | None, transpose: bool) -> Tensor:
     matrices = weights[0] if weights[0].ndim == 3 else weights
     counts = _without_spare_rows(counts, len(matrices))
-
-    def matrix(expert: int) -> Tensor:
-        return matrices[expert].float().T if transpose else matrices[expert].float()
-
-    total = _multiply(x, matrix, counts, weights[0].shape[-2 if transpose else -1])
+    total = _multiply(x, matrices.__getitem__, counts, weights[0].shape[-2 if transpose else -1], transpose)
     return _finish(total, counts, bias, x.dtype)
 
 
@@ -40,9 +38,9 @@ def packed_product(
     counts = _without_spare_rows(counts, len(codes))
 
     def matrix(expert: int) -> Tensor:
-        return widen(codes[expert], scales[expert], None, fmt, torch.float32).T
+        return widen(codes[expert], scales[expert], None, fmt, torch.float32)
 
-    total = _multiply(x, matrix, counts, codes.shape[1])
+    total = _multiply(x, matrix, counts, codes.shape[1], True)
     if amax is not None:
         total = reference.apply_outer_scales(total, x_amax, x_format, amax.repeat_interleave(counts), fmt)
     return _finish(total, counts, bias, dtype)
@@ -56,7 +54,7 @@ def packed_input_gradient(
             codes[expert], scales[expert], None if amax is None else amax[expert], fmt, grad.dtype
         ).float()
 
-    return _multiply(grad, matrix, counts, scales.shape[2] * fmt.block_size).to(grad.dtype)
+    return _multiply(grad, matrix, counts, scales.shape[2] * fmt.block_size, False).to(grad.dtype)
 
 
 def weight_gradient(grad: Tensor, x: Tensor, counts: Tensor) -> Tensor:
@@ -72,12 +70,18 @@ def _without_spare_rows(counts: Tensor, experts: int) -> Tensor:
     return torch.cat([counts[: experts - 1], counts[experts - 1 :].sum(0, True, dtype=counts.dtype)])
 
 
-def _multiply(x: Tensor, matrix: Callable[[int], Tensor], counts: Tensor, width: int) -> Tensor:
+def _multiply(
+    x: Tensor, matrix: Callable[[int], Tensor], counts: Tensor, width: int, transpose: bool
+) -> Tensor:
     x = x.float()
     total = x.new_empty(len(x), width)
     for expert, rows in _segments(counts, len(x)):
-        if rows.stop > rows.start:
-            torch.mm(x[rows], matrix(expert), out=total[rows])
+        if rows.stop == rows.start:
+            continue
+        if transpose:
+            multiply_into(total[rows], x[rows], matrix(expert))
+        else:
+            torch.mm(x[rows], matrix(expert).float(), out=total[rows])
     return total
 
 

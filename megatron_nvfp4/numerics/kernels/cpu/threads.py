@@ -8,7 +8,7 @@ from functools import cache
 import torch
 
 
-def split(loop: Callable[..., None], count: int, least: int, *args: int) -> None:
+def split(loop: Callable[..., None], count: int, least: int, *args: object) -> None:
     """Calls `loop(start, stop, *args)` over `count` items, with at least `least` for each thread."""
     threads = min(torch.get_num_threads(), count // least)
     if threads < 2:

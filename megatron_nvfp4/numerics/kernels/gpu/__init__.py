@@ -2,7 +2,10 @@
 
 from megatron_nvfp4.numerics.kernels.gpu.activation import swiglu, swiglu_gradient
 from megatron_nvfp4.numerics.kernels.gpu.amax import matrix_amax, row_amax
+from megatron_nvfp4.numerics.kernels.gpu.attention import attend
+from megatron_nvfp4.numerics.kernels.gpu.dense_product import dense_product
 from megatron_nvfp4.numerics.kernels.gpu.dequantize import widen
+from megatron_nvfp4.numerics.kernels.gpu.log_softmax import log_normalizer, logprob_gradient
 from megatron_nvfp4.numerics.kernels.gpu.products import (
     packed_input_gradient,
     packed_product,
@@ -11,19 +14,28 @@ from megatron_nvfp4.numerics.kernels.gpu.products import (
 )
 from megatron_nvfp4.numerics.kernels.gpu.quantize import quantize_matrices, quantize_rows
 from megatron_nvfp4.numerics.kernels.gpu.routing import add_rows, sort_by_expert
+from megatron_nvfp4.numerics.kernels.gpu.rowwise import expert_probs, rms_norm, rotate, top_experts
 
 __all__ = [
     "add_rows",
+    "attend",
+    "dense_product",
+    "expert_probs",
+    "log_normalizer",
+    "logprob_gradient",
     "matrix_amax",
     "packed_input_gradient",
     "packed_product",
     "product",
     "quantize_matrices",
     "quantize_rows",
+    "rms_norm",
+    "rotate",
     "row_amax",
     "sort_by_expert",
     "swiglu",
     "swiglu_gradient",
+    "top_experts",
     "weight_gradient",
     "widen",
 ]
