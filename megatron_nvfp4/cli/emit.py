@@ -26,7 +26,9 @@ def emit(
     ] = None,
     plugin: Annotated[
         bool,
-        typer.Option("--plugin", help="Have this package apply the recipe, in place of Megatron's flags."),
+        typer.Option(
+            "--plugin", help="Have this package compute the recipe, in place of the target's own settings."
+        ),
     ] = False,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write the files there, and name them by full path.")

@@ -16,6 +16,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 type Ticket = dict[str, Any]
+# Of the requests that the sync makes of the serving plugin.
+PROTOCOL_VERSION = 1
 
 
 class PeerGroup:

@@ -30,8 +30,10 @@ def emit(target: str, request: Request) -> Settings:
     name = target.strip().lower()
     if name not in TARGETS:
         raise InputError(f"'{target}' is an unknown target. {suggest(name, TARGETS)}")
-    if request.plugin and name not in ("megatron", "miles"):
-        raise InputError(f"--plugin is for the targets megatron and miles. Leave it out for {name}.")
+    if request.plugin and name not in ("megatron", "miles", "sglang", "vllm"):
+        raise InputError(
+            f"--plugin is for the targets megatron, miles, sglang and vllm. Leave it out for {name}."
+        )
     try:
         return TARGETS[name](request)
     except InputError as refusal:

@@ -4,7 +4,12 @@ from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.models.planning import precision_of
 from megatron_nvfp4.recipe import FourOverSix, Precision
 from megatron_nvfp4.targets import flashinfer
-from megatron_nvfp4.targets.engine import packed_checkpoint, require_routed_only, served_precision
+from megatron_nvfp4.targets.engine import (
+    packed_checkpoint,
+    require_routed_only,
+    served_precision,
+    through_plugin,
+)
 from megatron_nvfp4.targets.settings import Request, Settings
 
 PER_TOKEN = "SGLANG_FLASHINFER_NVFP4_PER_TOKEN_ACTIVATION"
@@ -21,6 +26,9 @@ ONLINE_ROUNDING_WARNING = (
 
 
 def emit_sglang(request: Request) -> Settings:
+    if request.plugin:
+        runner = ["--moe-runner-backend", "triton"]  # left to itself, SGLang picks others for some families
+        return through_plugin(request) + Settings(args=[*runner, *_launch_flags(request), *_unfused(request)])
     precision = served_precision(request)
     if precision is None:
         return Settings(args=_launch_flags(request))
@@ -78,13 +86,23 @@ def _launch_flags(request: Request) -> list[str]:
     return ["--dtype", "bfloat16", "--kv-cache-dtype", "bf16", "--tp-size", gpus, "--ep-size", gpus]
 
 
+def _unfused(request: Request) -> list[str]:
+    has_shared = any(site.group == "shared_experts" for site in request.plan.layout.sites())
+    return ["--disable-shared-experts-fusion"] if has_shared else []
+
+
 def _quantized(request: Request, precision: Precision, method: str) -> Settings:
     weights_only = precision.activations == "bf16"
     # Left on `auto`, an H100 gets Marlin, which ignores per-token scales without a word.
     backend = "flashinfer_cutedsl" if weights_only else "flashinfer_trtllm_routed"
-    args = ["--quantization", method, "--moe-runner-backend", backend, *_launch_flags(request)]
-    if any(site.group == "shared_experts" for site in request.plan.layout.sites()):
-        args.append("--disable-shared-experts-fusion")
+    args = [
+        "--quantization",
+        method,
+        "--moe-runner-backend",
+        backend,
+        *_launch_flags(request),
+        *_unfused(request),
+    ]
     notes = [f"{backend} needs a Blackwell GPU."]
     if weights_only and method != "nvfp4_online":
         notes.append("Older GPUs can serve these weights with --moe-runner-backend marlin.")

@@ -5,14 +5,16 @@ import json
 from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.recipe import Precision
 from megatron_nvfp4.targets import flashinfer
-from megatron_nvfp4.targets.engine import packed_checkpoint, served_precision
+from megatron_nvfp4.targets.engine import packed_checkpoint, served_precision, through_plugin
 from megatron_nvfp4.targets.settings import ENGINE_VARIABLE, Request, Settings
 
 
 def emit_vllm(request: Request) -> Settings:
-    precision = served_precision(request)
     args = ["--dtype", "bfloat16", "--kv-cache-dtype", "bfloat16"]
     args += ["--tensor-parallel-size", str(request.engine_gpus), "--enable-expert-parallel"]
+    if request.plugin:
+        return through_plugin(request) + Settings(env={ENGINE_VARIABLE: "vllm"}, args=args)
+    precision = served_precision(request)
     if precision is None:
         return Settings(env={ENGINE_VARIABLE: "vllm"}, args=args)
     if precision.format == "nvfp4":

@@ -32,8 +32,8 @@ def te_python():
 
 
 def sglang_python():
-    """An interpreter with SGLang, which pins its own torch and transformers."""
-    return _environment("sglang", [HERE / "sglang.lock"], _add_kernel_placeholder)
+    """An interpreter with SGLang, which pins its own torch and transformers, and with the serving plugin."""
+    return _environment("sglang", [HERE / "sglang.lock"], _add_kernel_placeholder, _entry_points())
 
 
 def flashinfer_python():
@@ -59,8 +59,12 @@ def variables(**extra):
     return {**os.environ, "PYTHONPATH": str(ROOT), **extra}
 
 
-def _environment(name, locks, finish):
-    inputs = "".join(lock.read_text() for lock in locks) + inspect.getsource(finish)
+def _entry_points():
+    return repr(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"])
+
+
+def _environment(name, locks, finish, more_inputs=""):
+    inputs = "".join(lock.read_text() for lock in locks) + inspect.getsource(finish) + more_inputs
     folder = CACHE / f"{name}-{hashlib.sha256(inputs.encode()).hexdigest()[:12]}"
     python = folder / "bin" / "python"
     CACHE.mkdir(parents=True, exist_ok=True)
@@ -146,5 +150,6 @@ def _compile_binding(source, site):
 
 
 def _add_kernel_placeholder(site):
-    """SGLang imports its GPU kernel package even on a CPU."""
+    """SGLang imports its GPU kernel package even on a CPU. The package is installed for its entry points."""
+    _run(UV, "pip", "install", "--quiet", "--python", site.parents[2] / "bin/python", "--no-deps", "-e", ROOT)
     shutil.copy(HERE / "sgl_kernel_placeholder.py", site / "sgl_kernel.py")

@@ -1,0 +1,164 @@
+"""Which window of which of the checkpoint's tensors lies where in this rank's parameters."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from megatron_nvfp4.errors import RunError
+from megatron_nvfp4.packing.contents import whole_tensors
+from megatron_nvfp4.packing.delta import Changes, apply_changes
+from megatron_nvfp4.packing.digest import Digests
+from megatron_nvfp4.packing.modelopt import field_name, stored_fields
+from megatron_nvfp4.packing.parcel import Item
+from megatron_nvfp4.packing.windows import Window, as_bytes
+from megatron_nvfp4.serving.packed_layers import EXPERT_STACKS
+from megatron_nvfp4.serving.served_model import ServedModel, engine_key
+
+# This rank's place among the ranks that share a module, and their number.
+type Place = Callable[[nn.Module], tuple[int, int]]
+
+
+@dataclass(frozen=True)
+class Held:
+    window: Window
+    module: nn.Module
+    attribute: str
+    first_row: int
+    stacked: bool
+    ours: bool
+    """Only the plugin writes it. The engine's own loader knows nothing of it."""
+
+    @property
+    def tensor(self) -> Tensor:
+        """Looked up afresh, since an engine may replace a parameter."""
+        data = getattr(self.module, self.attribute).data
+        return (data if self.stacked else data[None]).narrow(1, self.first_row, self.window.shape[1])
+
+    def read(self) -> Tensor:
+        """The bytes as a checkpoint has them. Engines keep some routers in float32."""
+        return as_bytes(self.tensor.to(getattr(torch, self.window.dtype)))
+
+    def write(self, item: Item) -> None:
+        shared = item.window.overlap(self.window)
+        if shared is None:
+            return
+        tensor = self.tensor
+        stored = tensor.to(getattr(torch, self.window.dtype))
+        if isinstance(item.content, Changes):
+            apply_changes(item.content, item.window, as_bytes(stored), self.window)
+        else:
+            as_bytes(stored)[shared.within(self.window)].copy_(item.content[shared.within(item.window)])
+        if stored is not tensor:
+            tensor.copy_(stored)
+
+
+class Holdings:
+    def __init__(self, model: nn.Module, served: ServedModel, place: Place) -> None:
+        self.wholes = whole_tensors(served.plan, served.shapes)
+        self.device = next(model.parameters()).device
+        self.problems: list[str] = []
+        """Why an update would not make this model the trainer's."""
+        self.by_name: dict[str, list[Held]] = defaultdict(list)
+        self._place = place
+        self._modules = {engine_key(f"{path}."): module for path, module in model.named_modules()}
+        for path, names, stacked, ours in _parameters(served):
+            self._add(path, [self.wholes[name] for name in names], stacked, ours)
+        self._add_untied_head(served)
+        self.all = [held for helds in self.by_name.values() for held in helds]
+        covered = {getattr(held.module, held.attribute).data_ptr() for held in self.all}
+        self.problems += [
+            f"its parameter {path} is in no checkpoint of this family"
+            for path, parameter in model.named_parameters()
+            if parameter.data_ptr() not in covered and parameter.numel() and not served.is_outside(path)
+        ]
+
+    def require_known(self, window: Window) -> None:
+        whole = self.wholes.get(window.name)
+        if whole is None:
+            raise RunError(f"The served model has no tensor {window.name}.")
+        if window.dtype != whole.dtype:
+            raise RunError(f"{window.name} came as {window.dtype}, and is served as {whole.dtype}.")
+        if window.overlap(whole) != window:
+            raise RunError(f"{window.name} came with more experts, rows or columns than are served.")
+
+    def write(self, item: Item) -> None:
+        for held in self.by_name[item.window.name]:
+            held.write(item)
+
+    def digests(self, helds: Sequence[Held]) -> list[int]:
+        digests = Digests(len(helds), self.device)
+        for place, held in enumerate(helds):
+            digests.add(place, held.read(), held.window.start)
+        return digests.read()
+
+    def _add(self, path: str, wholes: list[Window], stacked: bool, ours: bool) -> None:
+        owner, _, attribute = path.rpartition(".")
+        module = self._modules.get(engine_key(f"{owner}."))
+        parameter = getattr(module, attribute, None)
+        if module is None or not isinstance(parameter, Tensor):
+            self.problems.append(f"it has no parameter {path}")
+            return
+        rank, ranks = self._place(module)
+        if stacked:
+            wholes = [whole.along(0, rank * len(parameter), (rank + 1) * len(parameter)) for whole in wholes]
+        matrix = parameter[0] if stacked else parameter
+        width = matrix[0].numel() * getattr(torch, wholes[0].dtype).itemsize
+        if width < wholes[0].shape[2]:
+            wholes = [whole.along(2, rank * width, (rank + 1) * width) for whole in wholes]
+        first_row = 0
+        for window in _rows_held(module, wholes, len(matrix), rank, ranks):
+            if window.overlap(self.wholes[window.name]) == window and window.shape[2] == width:
+                self.by_name[window.name].append(Held(window, module, attribute, first_row, stacked, ours))
+            elif window.nbytes:
+                self.problems.append(f"its {path} has the unexpected shape {tuple(parameter.shape)}")
+            first_row += window.shape[1]
+
+    def _add_untied_head(self, served: ServedModel) -> None:
+        """Some engines give a family a head of its own although the config ties it to the embedding."""
+        head = self._modules.get("lm_head.")
+        embedding = next((name for name in self.wholes if name.endswith(".embed_tokens.weight")), "")
+        if head is not None and "lm_head" not in served.modules and self.by_name.get(embedding):
+            held = self.by_name[embedding][0]
+            if head.get_parameter("weight").data_ptr() != held.tensor.data_ptr():
+                self._add("lm_head.weight", [self.wholes[embedding]], False, True)
+
+
+def _parameters(served: ServedModel) -> Iterator[tuple[str, list[str], bool, bool]]:
+    """An engine's parameter, the tensors that it joins, whether it stacks experts, and whether it is ours."""
+    for linears in served.modules.values():
+        routed = linears[0].routed
+        for module, prefix in EXPERT_STACKS.items() if routed else [(None, "")]:
+            parts = [linear for linear in linears if module in (None, linear.module)]
+            fmt, path = served.numerics(parts[0]).weights, f"{parts[0].engine_name}.{prefix}"
+            for field in stored_fields((parts[0].rows, parts[0].columns), fmt):
+                names = [field_name(f"{part.name}.weight", field) for part in parts]
+                yield path + field, names, routed, routed or fmt is not None
+            if parts[0].bias:
+                yield f"{path}bias", [f"{part.name}.bias" for part in parts], routed, False
+    yield from (
+        (tensor.name, [tensor.name], False, False) for tensor in served.shapes.tensors if not tensor.mtp
+    )
+
+
+def _rows_held(module: Any, wholes: list[Window], rows: int, rank: int, ranks: int) -> Iterator[Window]:
+    """In the parameter's order. The digest of the first load shows whether the engine splits them so."""
+    if shard := getattr(module, "shard_indices", None):
+        yield wholes[0].along(1, shard.org_vocab_start_index, shard.org_vocab_end_index)
+        return
+    if rows == sum(whole.shape[1] for whole in wholes):
+        yield from wholes
+        return
+    sizes = [rows] if len(wholes) == 1 else list(module.output_partition_sizes)
+    for whole in wholes:
+        start = 0
+        while start < whole.shape[1]:
+            size = sizes.pop(0)
+            # With more ranks than key heads, neighbours hold the same head.
+            copies = max(size * ranks // whole.shape[1], 1)
+            first = start + rank // copies * size
+            yield whole.along(1, first, first + size)
+            start += size * ranks // copies
