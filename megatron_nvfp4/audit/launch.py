@@ -4,6 +4,7 @@ import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from megatron_nvfp4.errors import InputError
 
@@ -12,6 +13,14 @@ RELEVANT_VARIABLE = re.compile(
     r"(NVTE_(NVFP4_|BACKWARD_|USE_FAST_)|FLASHINFER_(NVFP4|DISABLE_FP4)|TRTLLM_DISABLE_FP4"
     r"|SGLANG_\w*FP4_|MEGATRON_NVFP4_(RECIPE|ENGINE)\b)\w*"
 )
+# The flags and overrides that can.
+AUDITED_FLAG = re.compile(
+    r"(?<![\w-])--(sglang-)?(bf16|fp[48][-_]|nvfp4|recipe|first.last|num.layers.at|te.precision|quantization"
+    r"|kv.cache.dtype|moe.(runner.|a2a.)?backend|[te]p\b|(tensor|expert)[\w-]*parallel|enable.expert.parallel"
+    r"|\w+.shared.experts.fusion|rollout.num.gpus.per)|(?<![\w.])\+*(policy|actor_rollout_ref)\.[\w.]+="
+)
+
+type Role = Literal["trainer", "sampler"]
 
 
 @dataclass(kw_only=True)
@@ -55,9 +64,9 @@ class Launch:
             )
         return int(value)
 
-    def locate(self, name: str) -> Path | None:
+    def locate(self, name: str, folder: Path | None = None) -> Path | None:
         """A file that a flag or variable names: beside the source, or from the working folder."""
-        candidates = (self.folder / name, Path(name))
+        candidates = ((folder or self.folder) / name, self.folder / name, Path(name))
         return next(filter(os.path.isfile, candidates), None)  # Path's own raises for an overlong name
 
     def _literal(self, flags: tuple[str, ...]) -> str | None:

@@ -50,8 +50,8 @@ def audit(
 
     report = run_audit(
         recipe=None if recipe is None else load_recipe(recipe),
-        trainer=read_launch(trainer_env, trainer_args),
-        rollout=read_launch(rollout_env, rollout_args),
+        trainer=read_launch(trainer_env, trainer_args, "trainer"),
+        rollout=read_launch(rollout_env, rollout_args, "sampler"),
         shapes=describe_model(model),
         precision_file=te_config,
         checkpoint_paths=checkpoint or [],

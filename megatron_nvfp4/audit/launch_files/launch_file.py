@@ -8,9 +8,10 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from megatron_nvfp4.audit.launch import Launch
+from megatron_nvfp4.audit.launch import Launch, Role
 from megatron_nvfp4.audit.launch_files.python_script import read_python_script
-from megatron_nvfp4.audit.launch_files.shell_script import MAX_BYTES, ShellReader
+from megatron_nvfp4.audit.launch_files.shell_script import read_shell
+from megatron_nvfp4.audit.shell.syntax import MAX_BYTES
 from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.files.document import Document
 from megatron_nvfp4.files.settings import MAX_CHAIN
@@ -18,11 +19,11 @@ from megatron_nvfp4.files.text import read_text
 from megatron_nvfp4.files.yaml import read_yaml
 
 
-def read_launch(path: Path | None, flags: str | None) -> Launch | None:
+def read_launch(path: Path | None, flags: str | None, role: Role | None = None) -> Launch | None:
     """One side's launch, from a file, from flags typed as one string, or from both."""
     if path is None and flags is None:
         return None
-    launch = Launch(source="the flags") if path is None else _read_file(path)
+    launch = Launch(source="the flags") if path is None else _read_file(path, role)
     try:
         words = shlex.split(flags or "")
     except ValueError as error:
@@ -33,19 +34,18 @@ def read_launch(path: Path | None, flags: str | None) -> Launch | None:
     return launch
 
 
-def _read_file(path: Path) -> Launch:
+def _read_file(path: Path, role: Role | None) -> Launch:
     text = read_text(path, MAX_BYTES)
     launch = Launch(source=str(path), folder=path.parent)
     if path.suffix == ".py":
         read_python_script(text, launch)
-    elif text.lstrip().startswith("{"):
+    elif re.match(r'\s*\{\s*(["}]|$|\S+:)', text):
         _read_json(text, launch)
-    elif re.search(r"^(policy|defaults):", text, re.MULTILINE):
+    elif re.search(r"^(policy|defaults):", text, re.MULTILINE) and "<<" not in text.replace("<<:", ""):
         launch.env = {}
         launch.words = list(_overrides(_nemo_config(path, []).data, ""))
     else:
-        # `env -0` ends each entry with a zero byte.
-        ShellReader(launch).read(text.replace("\0", "\n"))
+        read_shell(text, launch, role)
     return launch
 
 

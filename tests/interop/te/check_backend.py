@@ -81,10 +81,10 @@ def test_every_product_runs_under_the_planned_recipe(recipe):
     assert os.environ.get("NVTE_NVFP4_4OVER6_ERR_USE_FAST_MATH", "0") == str(int(fast))
 
 
-def test_the_quantizers_of_the_stable_recipe_spelt_out(capsys):
+def test_the_quantizers_of_the_stable_recipe_spelt_out(caplog):
     model = te_model()
     apply_recipe(model, "nvfp4-rl")
-    assert "on the te back end" in capsys.readouterr().err
+    assert "on the te back end" in caplog.text
     quantized = [(site, product) for site, product in products_of_one_forward(model) if product.recipe]
     assert {(site.position.index, site.module) for site, _ in quantized} == {
         (layer, f"routed_experts.fc{number}") for layer in (1, 2) for number in (1, 2)
@@ -128,7 +128,7 @@ def test_portable_linears_in_a_te_model_compute_what_te_does(tmp_path, text):
     assert not torch.equal(logits["te"], te_model(bias_activation_fusion=False)(TOKENS, None, None))
 
 
-def test_before_blackwell_only_the_quantized_linears_change(monkeypatch, capsys):
+def test_before_blackwell_only_the_quantized_linears_change(monkeypatch, caplog):
     monkeypatch.setattr(CAPABILITY, "major", 9)
     model = te_model()
 
@@ -143,7 +143,7 @@ def test_before_blackwell_only_the_quantized_linears_change(monkeypatch, capsys)
     with pytest.raises(InputError, match=r"need Blackwell, and this GPU has capability 9\.0"):
         apply_recipe(model, "nvfp4-rl", backend="te")
     apply_recipe(model, "nvfp4-rl")
-    assert "on the triton back end" in capsys.readouterr().err
+    assert "on the triton back end" in caplog.text
     assert snapshot() == before
     changed = {name for name, module in model.named_modules() if type(module) is not types[name]}
     parts = ("", ".linear_fc1", ".linear_fc2")
@@ -151,11 +151,11 @@ def test_before_blackwell_only_the_quantized_linears_change(monkeypatch, capsys)
     assert model.config.fp4 is None
 
 
-def test_weights_only_goes_to_triton_and_says_why(capsys):
+def test_weights_only_goes_to_triton_and_says_why(caplog):
     with pytest.raises(InputError, match="te back end cannot run here"):
         apply_recipe(te_model(), "nvfp4-w4a16", backend="te")
     apply_recipe(te_model(), "nvfp4-w4a16")
-    assert "on the triton back end" in capsys.readouterr().err
+    assert "on the triton back end" in caplog.text
 
 
 @pytest.mark.parametrize("name", ["NVTE_USE_FAST_MATH", "NVTE_NVFP4_4OVER6_ERR_USE_FAST_MATH"])
