@@ -8,6 +8,10 @@ class InputError(ValueError):
     """Something the user supplied is wrong. The message names the cause and the remedy; exit 2."""
 
 
+class Damaged(InputError):
+    """A checkpoint does not hold what was saved."""
+
+
 class RunError(RuntimeError):
     """The input was fine but the work failed; exit 1."""
 

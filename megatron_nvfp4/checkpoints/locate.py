@@ -100,11 +100,11 @@ def iteration_folder(root: Path, iteration: int) -> Path:
 
 
 def latest_checkpoint(root: Path) -> Path | None:
-    """Follows Megatron's marker file. A checkpoint's own folder stands for itself."""
+    """By Megatron's marker file, or else the newest. A checkpoint's own folder stands for itself."""
     if (root / "metadata.json").exists():
         return root
     if not (root / LATEST_NAME).exists():
-        return None
+        return max(root.glob("iter_[0-9]*/"), default=None)
     latest = (root / LATEST_NAME).read_text(errors="replace").strip()
     folder = iteration_folder(root, int(latest)) if latest.isdecimal() else root / "release"
     if not folder.is_dir():

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+from megatron_nvfp4.checkpoints.digests import verify_digests
 from megatron_nvfp4.checkpoints.distributed_files import DistributedFiles
 from megatron_nvfp4.checkpoints.source import require_finite
 from megatron_nvfp4.errors import InputError
@@ -17,6 +18,7 @@ from megatron_nvfp4.packing.rows import join_shards
 class MegatronSource:
     def __init__(self, folder: Path, shapes: ModelShapes) -> None:
         self._folder, self._shapes = folder, shapes
+        verify_digests(folder)
         self._files = DistributedFiles(folder)
         # For each Hugging Face tensor: its weight and expert, and the `key[index]` that holds them.
         self._places: dict[str, tuple[Weight, int, str, tuple[int, ...]]] = {}

@@ -67,7 +67,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         with notices_on_stderr():
             app(arguments, prog_name="megatron-nvfp4")
     except (InputError, RunError) as error:
-        print(f"error: {printable(error)}", file=sys.stderr)
+        print("error:", *map(printable, [error, *getattr(error, "__notes__", ())]), file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
     finally:
         warnings.formatwarning = standard_format

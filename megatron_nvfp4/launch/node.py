@@ -64,11 +64,13 @@ class Node:
         elif urls:
             command += ["--set", f"engine.urls={json.dumps(urls)}"]
         torchrun = self.processes.start(command, env)
+        # A repeated SIGTERM would make `train` give up the step that it is in.
+        request = signal.SIGTERM if self.options.script else signal.SIGUSR1
         while torchrun.poll() is None:
             # Again and again: a rank that is still starting does not listen yet.
             for rank in children_of(torchrun.pid) if self.folder.stop_request.exists() else ():
                 with suppress(ProcessLookupError):
-                    os.kill(rank, signal.SIGTERM)
+                    os.kill(rank, request)
             time.sleep(_SECONDS_BETWEEN_POLLS)
         # Megatron's --exit-signal-handler saves and exits with 0, though the work is not done.
         if self.folder.stop_request.exists() and (torchrun.returncode or self.options.script):

@@ -22,7 +22,7 @@ class Processes:
                 command,
                 env={**os.environ, **(env or {})},
                 start_new_session=True,
-                preexec_fn=lambda: signal.signal(signal.SIGTERM, signal.SIG_IGN),
+                preexec_fn=_ignore_requests_to_stop,
             )
         except OSError as error:
             raise RunError(
@@ -42,6 +42,11 @@ class Processes:
     def forget(self, process: subprocess.Popen[bytes]) -> None:
         """For one that has ended, whose id may go to another process."""
         self._started.remove(process)
+
+
+def _ignore_requests_to_stop() -> None:
+    for number in (signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, signal.SIG_IGN)
 
 
 def children_of(parent: int) -> list[int]:

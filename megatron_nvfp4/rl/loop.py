@@ -10,22 +10,23 @@ import torch
 import torch.distributed as dist
 
 from megatron_nvfp4.checkpoints.record import read_record, write_record
-from megatron_nvfp4.errors import Diverged, InputError, Stopped
+from megatron_nvfp4.errors import Diverged, InputError, RunError, Stopped
 from megatron_nvfp4.files.writing import write_atomically
 from megatron_nvfp4.rl.engines import connect_sampler
 from megatron_nvfp4.rl.learner import grpo, policies
 from megatron_nvfp4.rl.learner.mismatch import mismatch_metrics
 from megatron_nvfp4.rl.learner.optimizer import Trainer
 from megatron_nvfp4.rl.learner.passes import Passes
+from megatron_nvfp4.rl.output.checkpoint_folder import Resumption
 from megatron_nvfp4.rl.output.display import Display
 from megatron_nvfp4.rl.output.plot import plot_metrics
 from megatron_nvfp4.rl.output.trackers import Log, tracking
 from megatron_nvfp4.rl.rollouts import RolloutQueue
 from megatron_nvfp4.rl.schedule import Schedule, now
 from megatron_nvfp4.rl.setup.run import Run
-from megatron_nvfp4.rl.stop_signals import deferred_stop
+from megatron_nvfp4.rl.stop_signals import StopRequest, deferred_stop
 from megatron_nvfp4.trainer.checkpoint import load_state, save_state
-from megatron_nvfp4.trainer.ranks import gather_from_all, megatron_ranks, on_first_rank
+from megatron_nvfp4.trainer.ranks import RollCall, gather_from_all, megatron_ranks, on_first_rank
 
 # Below this many parameters a second CPU thread gains little, and on a busy machine it costs a lot.
 _SMALL_MODEL = 5_000_000
@@ -54,7 +55,7 @@ def train(run: Run, quiet: bool = False) -> None:
         loop = Loop(run, quiet)
         stack.enter_context(closing(loop))
         config, recipe, done = run.config, run.plan.recipe, loop.progress.steps
-        on_first_rank(lambda: run.folder.begin(config, recipe, done))
+        on_first_rank(loop.begin_folder)
         # The job's variables may hold keys.
         described = config.model_dump(exclude={"job"}) | {"recipe": recipe.to_yaml()}
         trackers = tracking(config.tracking, run.folder, recipe.name, described, done)
@@ -83,15 +84,9 @@ class Loop:
             chunks, config.optimizer, run.architecture.vocab_size, config.rollout.temperature
         )
         self.reference = self._starting_policy(chunks) if config.objective.kl_coefficient else None
-        if run.own_checkpoint is not None:
-            load_state(run.own_checkpoint, chunks, self.trainer.optimizer)
-            record = read_record(run.own_checkpoint)
-            if record is None:
-                raise InputError(
-                    f"{run.own_checkpoint} was not written by `train`. Start from it with `load`."
-                )
-            self.progress = Progress(**record.progress)
-            self.display.say(f"Resuming after step {self.progress.steps}.")
+        self._resumption = None if run.own_checkpoint is None else self._resume()
+        self._saved_steps, self._updates_of_whole_steps = self.progress.steps, 0
+        self._saving, self._roll_call = False, RollCall()
         self.sampler, self.sync = connect_sampler(
             run, self.trainer.chunks, self.progress.weight_version, self.display
         )
@@ -126,6 +121,7 @@ class Loop:
         self.progress = Progress(
             done + 1, self.progress.problems + config.rollout.prompts_per_step, self.sync.version
         )
+        self._updates_of_whole_steps = self.trainer.updates_begun
         seconds = now() - started
         metrics = {
             "step": self.progress.steps,
@@ -153,23 +149,67 @@ class Loop:
             on_first_rank(folder.clear_staging)
             save_state(folder.staging(), self.reference.chunks)
             on_first_rank(lambda: folder.commit(folder.starting_policy, self.run.shapes.config))
-        with deferred_stop() as stop_requested:
-            for _ in self.display.track(range(self.progress.steps, config.steps), "RL"):
-                self._report(self.step(), logs)
-                done = self.progress.steps
-                stopping = any(gather_from_all(stop_requested.is_set())) and done < config.steps
-                if config.checkpoints.save and (
-                    stopping or done == config.steps or done % config.checkpoints.every == 0
-                ):
-                    self._save()
-                if stopping:
-                    remedy = (
-                        f"Continue with --resume --out {folder.path}."
-                        if config.checkpoints.save
-                        else "Nothing was saved."
-                    )
-                    raise Stopped(f"Stopped by a signal after step {done} of {config.steps}. {remedy}")
+        with deferred_stop(self.sampler.cancelled) as stop_requested:
+            try:
+                self._take_steps(logs, stop_requested)
+            except Diverged:
+                raise  # these weights are not the ones to go on from
+            except Exception as error:
+                self._save_after(error)
+                raise
         on_first_rank(self._summarize)
+
+    def begin_folder(self) -> None:
+        """On the first rank, once nothing can refuse the run any more."""
+        run = self.run
+        if self._resumption is not None:
+            run.folder.checkpoints.settle(self._resumption)
+        elif run.folder.metrics.exists() and run.folder.metrics.stat().st_size:
+            self.display.warn(f"{run.folder.path} has saved no checkpoint, so the run starts over.")
+        run.folder.begin(run.config, run.plan.recipe, self.progress.steps)
+
+    def _take_steps(self, logs: list[Log], stop_requested: StopRequest) -> None:
+        config = self.run.config
+        for _ in self.display.track(range(self.progress.steps, config.steps), "RL"):
+            self._report(self.step(), logs)
+            done = self.progress.steps
+            if any(gather_from_all(stop_requested.is_set())) and done < config.steps:
+                self._save(config.checkpoints.keep)
+                raise Stopped(f"Stopped by a signal after step {done} of {config.steps}.")
+            if done == config.steps or done % config.checkpoints.every == 0:
+                self._save(config.checkpoints.keep)
+
+    def _save_after(self, error: Exception) -> None:
+        """Saves the finished steps, unless an update was under way or a rank is gone. Notes the outcome."""
+        sound = self.trainer.updates_begun == self._updates_of_whole_steps and not self._saving
+        unsaved = self.run.config.checkpoints.save and self.progress.steps > self._saved_steps
+        if unsaved and self._roll_call.all_agree(sound):
+            try:
+                self._save(keep=None)
+            except RunError as second:
+                error.add_note(str(second))
+        if self._saved_steps:
+            path = self.run.folder.path
+            error.add_note(f"Step {self._saved_steps} is saved. Continue with --resume --out {path}.")
+        else:
+            error.add_note("Nothing was saved.")
+
+    def _resume(self) -> Resumption:
+        checkpoints, trainer = self.run.folder.checkpoints, self.trainer
+        resumption = checkpoints.resume(lambda path: load_state(path, trainer.chunks, trainer.optimizer))
+        assert resumption is not None
+        record = read_record(resumption.checkpoint)
+        if record is None or record.progress.keys() != asdict(self.progress).keys():
+            raise InputError(
+                f"{resumption.checkpoint} was not written by `train`. Start from it with `load`."
+            )
+        self.progress = Progress(**record.progress)
+        if checkpoints.marked_step() is None:
+            self.display.warn(f"{checkpoints.marker} is missing or names no checkpoint. Taking the newest.")
+        for fault in resumption.damaged.values():
+            self.display.warn(f"{fault} Falling back to {resumption.checkpoint.name}.")
+        self.display.say(f"Resuming after step {self.progress.steps}.")
+        return resumption
 
     def _starting_policy(self, chunks: list[Any]) -> Passes:
         frozen = policies.frozen_policy(self.run, self.trainer.passes)
@@ -193,16 +233,19 @@ class Loop:
                 "optimizer.lr."
             )
 
-    def _save(self) -> None:
-        folder, step = self.run.folder, self.progress.steps
+    def _save(self, keep: int | None) -> None:
+        if not self.run.config.checkpoints.save:
+            return
+        folder, step, self._saving = self.run.folder, self.progress.steps, True
         on_first_rank(folder.clear_staging)
         save_state(folder.staging(), self.trainer.chunks, self.trainer.optimizer, step)
 
         def commit() -> None:
             write_record(folder.staging(), self.run.plan, asdict(self.progress))
-            folder.commit_checkpoint(step, self.run.config.checkpoints.keep, self.run.shapes.config)
+            folder.commit_checkpoint(step, keep, self.run.shapes.config)
 
         on_first_rank(commit)
+        self._saved_steps, self._saving = step, False
 
     def _summarize(self) -> None:
         folder = self.run.folder

@@ -3,18 +3,19 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from pickle import UnpicklingError
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from megatron.core import dist_checkpointing, parallel_state
-from megatron.core.dist_checkpointing.core import CheckpointingException
 from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace, nested_values
 from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject, ShardedBase
 from megatron.core.dist_checkpointing.serialization import load_tensors_metadata
 from torch.distributed.checkpoint import CheckpointException
 
-from megatron_nvfp4.errors import InputError, RunError
+from megatron_nvfp4.checkpoints.digests import digests_of, verify_digests, write_digests
+from megatron_nvfp4.errors import Damaged, RunError
+from megatron_nvfp4.trainer.ranks import gather_from_all, on_every_rank, on_first_rank
 from megatron_nvfp4.trainer.sites import Model, finish_parameter_gather, language_models
 
 _METADATA = {
@@ -41,6 +42,7 @@ def save_state(folder: Path, model: Model, optimizer: Any = None, iteration: int
     try:
         with _unwrapped_failures():
             dist_checkpointing.save(state, str(folder), content_metadata=dict(_METADATA))
+        _record_digests(folder)
     except (OSError, RuntimeError) as error:  # PyTorch's archive writer reports a full disk as the latter
         raise RunError(
             f"Cannot write the checkpoint {folder}: {error}\nFree some space, then resume."
@@ -49,6 +51,23 @@ def save_state(folder: Path, model: Model, optimizer: Any = None, iteration: int
 
 def load_state(folder: Path, model: Model, optimizer: Any = None) -> None:
     """From any parallel layout. The weights alone also load from a checkpoint that Megatron wrote itself."""
+    on_every_rank(lambda: verify_digests(folder, dist.get_rank(), dist.get_world_size()))
+    on_every_rank(lambda: _load(folder, model, optimizer))
+
+
+def _record_digests(folder: Path) -> None:
+    def digest_own_share() -> dict[str, str]:
+        try:
+            return digests_of(paths[dist.get_rank() :: dist.get_world_size()])
+        except OSError as error:
+            raise RunError(str(error)) from None
+
+    paths = gather_from_all(sorted(folder.iterdir()))[0]
+    digests = {name: digest for share in on_every_rank(digest_own_share) for name, digest in share.items()}
+    on_first_rank(lambda: write_digests(folder, digests))
+
+
+def _load(folder: Path, model: Model, optimizer: Any) -> None:
     try:
         stored = load_tensors_metadata(str(folder))
         metadata = _metadata() | {
@@ -70,8 +89,11 @@ def load_state(folder: Path, model: Model, optimizer: Any = None) -> None:
             }
         with _unwrapped_failures():
             loaded = dist_checkpointing.load(state, str(folder))
-    except (CheckpointingException, OSError, KeyError, EOFError, UnpicklingError) as error:
-        raise InputError(f"{folder} is damaged, or is not a checkpoint of this model: {error}") from None
+    except (MemoryError, torch.OutOfMemoryError, dist.DistError):
+        raise
+    except Exception as error:  # a damaged pickle or archive raises nearly anything
+        cause = f"{type(error).__name__}: {error}".rstrip(": ")
+        raise Damaged(f"{folder} is damaged, or is not a checkpoint of this model ({cause}).") from None
     for key, chunk in _named_chunks(model).items():
         chunk.load_state_dict(loaded[key], strict=False)
     if optimizer is not None:

@@ -78,6 +78,20 @@ def gather_from_all[T](local: T, group: dist.ProcessGroup | None = None) -> list
     return gathered
 
 
+class RollCall:
+    """Asks all ranks a question after a failure, when some may be dead or waiting in another collective."""
+
+    def __init__(self, seconds: float = 30) -> None:
+        alone = dist.get_world_size() == 1
+        self._group = None if alone else dist.new_group(backend="gloo", timeout=timedelta(seconds=seconds))
+
+    def all_agree(self, answer: bool) -> bool:
+        try:
+            return all(gather_from_all(answer, self._group))
+        except RuntimeError:
+            return False
+
+
 def on_every_rank[T](action: Callable[[], T]) -> list[T]:
     """Each rank's result, in rank order."""
     try:

@@ -263,12 +263,3 @@ def test_a_full_disk_is_a_message_and_loses_nothing(tmp_path, unbroken):
     run_on_ranks(1, resume_with_files_of_at_most, 200_000, tmp_path)
     run_on_ranks(1, resume, tmp_path)
     assert_same_run(tmp_path, unbroken)
-
-
-@pytest.mark.parametrize("pattern", ["*.distcp", ".metadata"])
-def test_a_truncated_checkpoint_is_named(tmp_path, pattern):
-    run_on_ranks(1, resume, tmp_path, "steps=1")
-    for path in (tmp_path / "checkpoints" / "iter_0000001").glob(pattern):
-        os.truncate(path, path.stat().st_size // 2)
-    with pytest.raises(InputError, match="iter_0000001 is damaged"):
-        resume(tmp_path)

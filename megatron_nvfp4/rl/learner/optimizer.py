@@ -21,6 +21,7 @@ from megatron_nvfp4.trainer.sites import layers_of
 class Trainer:
     def __init__(self, chunks: list[Any], settings: Optimizer, vocab_size: int, temperature: float) -> None:
         self._settings = settings
+        self.updates_begun = 0
         if settings.trainable_layers is not None:
             _freeze_all_but(chunks, settings.trainable_layers)
         config = chunks[0].config
@@ -75,6 +76,7 @@ class Trainer:
             return None
         for group in self.optimizer.param_groups:
             group["lr"] = self._settings.lr * lr_factor
+        self.updates_begun += 1
         _, grad_norm, _ = self.optimizer.step()
         return float(grad_norm)
 

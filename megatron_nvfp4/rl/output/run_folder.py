@@ -1,7 +1,6 @@
 """A run's folder: its settings, metrics and checkpoints. Only rank 0 writes here, except for shards."""
 
 import json
-import math
 import os
 import shutil
 from collections.abc import Iterator
@@ -13,10 +12,12 @@ from typing import Any
 
 import yaml
 
-from megatron_nvfp4.checkpoints.locate import LATEST_NAME, iteration_folder, latest_checkpoint
+from megatron_nvfp4.checkpoints.locate import iteration_folder
 from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.files.writing import try_lock, write_atomically
 from megatron_nvfp4.recipe import Recipe
+from megatron_nvfp4.rl.output.checkpoint_folder import CheckpointFolder
+from megatron_nvfp4.rl.output.step_lines import append_lines, read_lines, set_aside_after
 from megatron_nvfp4.rl.setup.config import RunConfig
 
 
@@ -30,7 +31,7 @@ class RunFolder:
         self.settings = path / "run.yaml"
         self.metrics = path / "metrics.jsonl"
         self.plot = path / "metrics.png"
-        self.checkpoints = path / "checkpoints"
+        self.checkpoints = CheckpointFolder(path / "checkpoints")
         self.starting_policy = path / "starting_policy"
         self.tensorboard = path / "tensorboard"
         self.engine_weights = path / "engine_weights"
@@ -44,7 +45,7 @@ class RunFolder:
 
     def holds_run(self) -> bool:
         """A run.yaml alone does not count, since it may be a config that the user wrote."""
-        return self.settings.exists() and (self.metrics.exists() or (self.checkpoints / LATEST_NAME).exists())
+        return self.settings.exists() and (self.metrics.exists() or bool(self.checkpoints.saved()))
 
     def check(self, resume: bool) -> None:
         if self.path.exists() and not self.path.is_dir():
@@ -63,7 +64,9 @@ class RunFolder:
             )
 
     def latest_checkpoint(self) -> Path | None:
-        return latest_checkpoint(self.checkpoints)
+        """By its small files alone. Its data is verified when it is loaded."""
+        resumption = self.checkpoints.resume()
+        return resumption.checkpoint if resumption else None
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -82,21 +85,16 @@ class RunFolder:
             os.close(handle)
 
     def begin(self, config: RunConfig, recipe: Recipe, steps_done: int) -> None:
-        self._set_aside_metrics_after(steps_done)  # first, so that run.yaml never stands alone
+        set_aside_after(self.metrics, steps_done)  # first, so that run.yaml never stands alone
         settings = config.model_dump() | {"recipe": "recipe.yaml"}
         write_atomically(self.settings, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
         write_atomically(self.path / "recipe.yaml", recipe.to_yaml())
 
     def log(self, metrics: dict[str, Any]) -> None:
-        finite = {
-            key: None if isinstance(value, float) and not math.isfinite(value) else value
-            for key, value in metrics.items()
-        }
-        with self.metrics.open("a") as file:
-            file.write(json.dumps(finite) + "\n")
+        append_lines(self.metrics, [metrics])
 
     def read_metrics(self) -> list[dict[str, Any]]:
-        return [json.loads(line) for line in self.metrics.read_text().splitlines()]
+        return read_lines(self.metrics)
 
     def staging(self) -> Path:
         return self.path / "checkpoint.partial"
@@ -120,22 +118,14 @@ class RunFolder:
         target.parent.mkdir(exist_ok=True)
         self.staging().rename(target)
 
-    def commit_checkpoint(self, step: int, keep: int, model_config: dict[str, Any]) -> None:
-        target = iteration_folder(self.checkpoints, step)
+    def commit_checkpoint(self, step: int, keep: int | None, model_config: dict[str, Any]) -> None:
+        """Without `keep`, no earlier one is deleted."""
+        target = iteration_folder(self.checkpoints.path, step)
         self.commit(target, model_config)
-        write_atomically(self.checkpoints / LATEST_NAME, str(step))
-        for old in sorted(path for path in self.checkpoints.glob("iter_*") if path <= target)[:-keep]:
-            old.rename(self.staging())  # so that a half-deleted one never looks like a checkpoint
-            shutil.rmtree(self.staging())
+        self.checkpoints.mark(target)
+        if keep is not None:
+            self.checkpoints.prune(keep, self.staging())
 
     def _is_leftover(self, entry: Path) -> bool:
         """Whether a run that was killed before its first step left this behind."""
         return entry.name.endswith(".partial") or (entry == self.metrics and not entry.stat().st_size)
-
-    def _set_aside_metrics_after(self, steps_done: int) -> None:
-        """Moves the lines of steps after the checkpoint to another file, since they will be taken again."""
-        lines = self.metrics.read_text().splitlines(keepends=True) if self.metrics.exists() else []
-        if lines[steps_done:]:
-            with (self.path / "metrics.superseded.jsonl").open("a") as file:
-                file.writelines(line.rstrip("\n") + "\n" for line in lines[steps_done:])
-        write_atomically(self.metrics, "".join(lines[:steps_done]))

@@ -1,11 +1,17 @@
 """Copies a run's metrics to TensorBoard, and to Weights & Biases if the run asks for it."""
 
+import logging
 import math
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
+
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.files.writing import write_atomically
@@ -13,6 +19,7 @@ from megatron_nvfp4.rl.output.run_folder import RunFolder
 from megatron_nvfp4.rl.setup.config import Tracking
 
 Log = Callable[[dict[str, Any]], None]
+_logger = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -21,13 +28,12 @@ def tracking(
 ) -> Iterator[Log]:
     """`described` holds the run's settings, as Weights & Biases shows them."""
     with ExitStack() as stack:
-        logs = (
-            [stack.enter_context(_tensorboard(folder.tensorboard, steps_done))]
-            if settings.tensorboard
-            else []
-        )
+        logs: dict[str, Log] = {}
+        if settings.tensorboard:
+            logs["TensorBoard"] = _TensorBoard(folder.tensorboard, steps_done)
         if settings.wandb_project:
-            logs.append(stack.enter_context(_wandb(settings.wandb_project, folder, recipe, described)))
+            wandb = _wandb(settings.wandb_project, folder, recipe, described)
+            logs["Weights & Biases"] = stack.enter_context(wandb)
 
         def log(metrics: dict[str, Any]) -> None:
             numbers = {
@@ -35,25 +41,35 @@ def tracking(
                 for name, value in metrics.items()
                 if isinstance(value, int | float) and math.isfinite(value)
             }
-            for one in logs:
-                one(numbers)
+            for name, one in list(logs.items()):
+                try:
+                    one(numbers)
+                except Exception as error:  # a copy of the metrics is not worth the run
+                    _logger.warning("%s gets no more metrics from this run: %r", name, error)
+                    del logs[name]
 
         yield log
 
 
-@contextmanager
-def _tensorboard(folder: Path, steps_done: int) -> Iterator[Log]:
-    from torch.utils.tensorboard import SummaryWriter
+class _TensorBoard:
+    """Writes its records itself, since SummaryWriter's thread meets a full disk with a traceback."""
 
-    # Absolute, or a folder with a colon in its name would pass for a URL. The purge hides superseded steps.
-    with SummaryWriter(str(folder.absolute()), purge_step=steps_done + 1) as writer:
+    def __init__(self, folder: Path, steps_done: int) -> None:
+        self._path = folder / f"events.out.tfevents.{time.time():.6f}"
+        # The start of a session hides the steps that are taken again.
+        self._pending = [
+            Event(wall_time=time.time(), file_version="brain.Event:2"),
+            Event(step=steps_done + 1, session_log=SessionLog(status=SessionLog.START)),
+        ]
 
-        def log(numbers: dict[str, Any]) -> None:
-            for name in numbers.keys() - {"step"}:
-                writer.add_scalar(name, numbers[name], numbers["step"])
-            writer.flush()
-
-        yield log
+    def __call__(self, numbers: dict[str, Any]) -> None:
+        values = [Summary.Value(tag=name, simple_value=numbers[name]) for name in numbers if name != "step"]
+        step = Event(wall_time=time.time(), step=numbers["step"], summary=Summary(value=values))
+        self._path.parent.mkdir(exist_ok=True)
+        with self._path.open("ab") as file:
+            for event in (*self._pending, step):
+                RecordWriter(file).write(event.SerializeToString())
+        self._pending = []
 
 
 @contextmanager
@@ -61,13 +77,15 @@ def _wandb(project: str, folder: RunFolder, recipe: str, described: dict[str, An
     import wandb
 
     id_file = folder.wandb_id
-    if not id_file.exists():
-        write_atomically(id_file, os.urandom(8).hex())
+    identifier = id_file.read_text(errors="replace").strip() if id_file.exists() else ""
+    if not identifier.isalnum():
+        write_atomically(id_file, identifier := os.urandom(8).hex())
     try:
         session = wandb.init(
             project=project,
-            id=id_file.read_text().strip(),
-            name=f"{recipe} {folder.path.name}",
+            id=identifier,
+            # Every job calls its run's folder `train`.
+            name=f"{recipe} {Path(*folder.path.resolve().parts[-2:])} {identifier[:4]}",
             resume="allow",
             dir=folder.path,
             config=described,
