@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from megatron_nvfp4.checkpoints.companions import read_companions
 from megatron_nvfp4.checkpoints.hugging_face import HuggingFaceSource
 from megatron_nvfp4.checkpoints.locate import Located, locate
 from megatron_nvfp4.checkpoints.megatron import MegatronSource
@@ -67,12 +68,9 @@ def export_checkpoint(
     files = describing_files(plan, shapes)
     open_source = MegatronSource if located.training_checkpoint else HuggingFaceSource
     source: Source = open_source(located.weights_folder(), shapes)
-    companions = located.companion_files()
-    if companions is None:
-        message = "The model that the run began with was not found, so its tokenizer is left out. Copy it in."
-        warnings.warn(message, ExportWarning, stacklevel=2)
-    files = (companions or {}) | files
-    for caution in dict.fromkeys(_cautions(plan, shapes)):
+    cautions = [*source.omissions(), *_cautions(plan, shapes)]
+    files = read_companions(located.origin(), cautions.append) | files
+    for caution in dict.fromkeys(cautions):
         warnings.warn(caution, ExportWarning, stacklevel=2)
 
     jobs = [*_jobs(plan, shapes), *(_Job((name,)) for name in source.other_names())]

@@ -1,6 +1,6 @@
 """A Hugging Face checkpoint in BF16, FP16, FP32 or block FP8, with its experts apart or stacked."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -20,11 +20,14 @@ _FLOATS = ("BF16", "F16", "F32")
 
 
 class HuggingFaceSource:
-    def __init__(self, folder: Path, shapes: ModelShapes) -> None:
+    """`shortened`: the config was given fewer layers on purpose, so the checkpoint may hold more."""
+
+    def __init__(self, folder: Path, shapes: ModelShapes, *, shortened: bool = False) -> None:
         self._folder, self._shapes = folder, shapes
+        self._apart = tuple(f"{name}." for name in (*shapes.mtp_layer_names, *shapes.family.other_modules))
         self._block = _fp8_block(folder, shapes)
-        files = TensorFiles(folder)
-        self._files, self._read_stored = files.tensors, files.read
+        files = TensorFiles(folder, self._apart)  # SGLang loads GLM's MTP layer from outside the index
+        self._files, self._read_stored, self._unread = files.tensors, files.read, files.unread
         self._unclaimed = dict.fromkeys(self._files)
         self._readers: dict[str, Callable[[], Tensor]] = {}
         self._find_stacked_experts()
@@ -33,7 +36,7 @@ class HuggingFaceSource:
                 name = template.replace(EXPERT, str(expert))
                 if name not in self._readers:
                     self._readers[name] = partial(self._decoded, self._claim(name, shape))
-        self._others = self._claim_others()
+        self._others = [] if shortened else self._claim_others()
         self._readers |= {name: partial(self._decoded, name) for name in self._others}
 
     def read(self, name: str) -> Tensor:
@@ -41,6 +44,13 @@ class HuggingFaceSource:
 
     def other_names(self) -> Iterable[str]:
         return self._others
+
+    def omissions(self) -> Iterator[str]:
+        for path, name in self._unread.items():
+            yield f"{path} holds {name}, which transformers would not load, so it is left out."
+        for layer in self._shapes.mtp_layer_names:
+            if not any(name.startswith(f"{layer}.") for name in self._others):
+                yield f"config.json declares the MTP layer {layer}, which {self._folder} lacks."
 
     def _stored_name(self, name: str) -> str | None:
         return next((known for known in self._shapes.family.spellings_of(name) if known in self._files), None)
@@ -83,15 +93,13 @@ class HuggingFaceSource:
         self._unclaimed.pop(name + _SCALE, None)
 
     def _claim_others(self) -> list[str]:
-        apart = (*self._shapes.mtp_layer_names, *self._shapes.family.other_modules)
-        prefixes = tuple(f"{prefix}." for prefix in apart)
         self._unclaimed.pop("lm_head.weight", None)  # still here only if it is tied to the embedding
         others = [name for name in self._unclaimed if name.removesuffix(_SCALE) == name]
         for name in others:
-            if len(self._files[name].shape) > 1 and not name.startswith(prefixes):
+            if len(self._files[name].shape) > 1 and not name.startswith(self._apart):
                 raise InputError(
-                    f"{self._folder} holds {name}, which config.json does not describe, so it could be "
-                    "neither packed nor excluded. Use the config that belongs to these weights."
+                    f"{self._folder} holds {name}, which config.json does not describe. Use the config that "
+                    "belongs to these weights."
                 )
             self._take(name)
         return others

@@ -1,7 +1,6 @@
 """Works out what a MODEL argument names, and where its tokenizer lies."""
 
 from dataclasses import dataclass
-from fnmatch import fnmatch
 from pathlib import Path
 
 import yaml
@@ -12,24 +11,6 @@ from megatron_nvfp4.models import describe_model
 from megatron_nvfp4.models.shapes import ModelShapes
 
 LATEST_NAME = "latest_checkpointed_iteration.txt"
-
-# Tokenizer, chat template, generation settings, and the code that a config or tokenizer may name.
-_COMPANIONS = (
-    "tokenizer*",
-    "*.model",
-    "*.tiktoken",
-    "vocab.*",
-    "merges.txt",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    "chat_template.*",
-    "generation_config.json",
-    "*processor_config.json",
-    "configuration_*.py",
-    "modeling_*.py",
-    "tokenization_*.py",
-    "LICENSE*",
-)
 
 
 @dataclass(frozen=True)
@@ -48,21 +29,15 @@ class Located:
             )
         return folder
 
-    def companion_files(self) -> dict[str, bytes] | None:
-        """None if the model that a run began with cannot be found."""
-        checkpoint = self.training_checkpoint
-        folder = _starting_model(checkpoint) if checkpoint else model_folder(self.model)
-        if folder is None:
-            return None
-        wanted = (
-            path
-            for path in sorted(folder.iterdir())
-            if path.is_file() and any(fnmatch(path.name, pattern) for pattern in _COMPANIONS)
-        )
+    def origin(self) -> str | None:
+        """The Hugging Face folder or id that has the tokenizer: for a run, the model that it began with."""
+        if self.training_checkpoint is None:
+            return self.model
         try:
-            return {path.name: path.read_bytes() for path in wanted}
-        except OSError as error:
-            raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
+            settings = self.training_checkpoint.resolve().parent.parent / "run.yaml"
+            return str(yaml.safe_load(settings.read_bytes())["model"])
+        except (OSError, LookupError, TypeError, yaml.YAMLError):
+            return None
 
 
 def locate(model: str) -> Located:
@@ -79,20 +54,6 @@ def locate(model: str) -> Located:
             "Convert it to Hugging Face's format, and export that."
         )
     return Located(model, describe_model(checkpoint or model), checkpoint)
-
-
-def _starting_model(checkpoint: Path) -> Path | None:
-    """The folder of the model that the run began with, if it is on this machine."""
-    from huggingface_hub import try_to_load_from_cache
-
-    try:
-        model = yaml.safe_load((checkpoint.resolve().parent.parent / "run.yaml").read_bytes())["model"]
-        if Path(model).exists():
-            return model_folder(model)
-        cached = try_to_load_from_cache(model, "config.json")
-    except (OSError, ValueError, LookupError, TypeError, yaml.YAMLError):
-        return None
-    return Path(cached).parent if isinstance(cached, str) else None
 
 
 def iteration_folder(root: Path, iteration: int) -> Path:

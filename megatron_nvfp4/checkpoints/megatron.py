@@ -44,6 +44,9 @@ class MegatronSource:
     def other_names(self) -> Iterable[str]:
         return ()
 
+    def omissions(self) -> Iterable[str]:
+        return ()
+
     def _find(self, weight: Weight) -> tuple[str, tuple[int, ...]] | None:
         """Megatron stacks the layers where they are all alike."""
         layer = weight.id.layer

@@ -18,6 +18,9 @@ class Source(Protocol):
     def other_names(self) -> Iterable[str]:
         """What lies outside the language model, such as MTP layers or a vision tower."""
 
+    def omissions(self) -> Iterable[str]:
+        """A sentence on each part of the model that `read` cannot give."""
+
 
 def require_finite(tensor: Tensor, name: str) -> Tensor:
     if tensor.dtype in FLOAT_TYPES and tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():

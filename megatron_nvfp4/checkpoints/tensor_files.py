@@ -1,6 +1,8 @@
 """The tensors in a folder of safetensors files, read one at a time."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +24,22 @@ class FileTensor:
 
 
 class TensorFiles:
-    def __init__(self, folder: Path) -> None:
-        self.tensors = _list_tensors(folder)
+    """Has what transformers would load; and of the rest, the tensors whose names start with `extras`."""
+
+    def __init__(self, folder: Path, extras: tuple[str, ...] = ()) -> None:
+        header = cache(_header)
+        self.tensors = dict(_list_tensors(folder, header))
+        self.unread: dict[Path, str] = {}
+        """Files that hold more, and the first such tensor."""
+        for path in sorted(folder.glob("[!.]*.safetensors")):
+            try:
+                unlisted = {name: one for name, one in header(path).items() if name not in self.tensors}
+            except InputError:
+                self.unread[path] = "something unreadable"
+                continue
+            self.tensors |= {name: one for name, one in unlisted.items() if name.startswith(extras)}
+            if strays := unlisted.keys() - self.tensors.keys():
+                self.unread[path] = min(strays)
         self._opened: dict[Path, Any] = {}
         self._bytes_read = 0
 
@@ -41,10 +57,10 @@ class TensorFiles:
         return mapped
 
 
-def _list_tensors(folder: Path) -> dict[str, FileTensor]:
-    index = folder / "model.safetensors.index.json"
-    if not index.exists():
-        return _header(folder / "model.safetensors")
+def _list_tensors(folder: Path, header: Callable[[Path], dict[str, FileTensor]]) -> dict[str, FileTensor]:
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if not index.exists() or single.is_file():
+        return header(single)  # as in transformers: saving a smaller model may leave the index behind
     places = read_json_object(index).get("weight_map")
     if not isinstance(places, dict) or not all(isinstance(file, str) for file in places.values()):
         raise InputError(f"{index} has no 'weight_map' from tensors to files. Download it again.")
@@ -55,7 +71,7 @@ def _list_tensors(folder: Path) -> dict[str, FileTensor]:
                 raise InputError(f"{index} places {name} outside its folder, in {file}. Download it again.")
             if not (folder / file).is_file():
                 raise InputError(f"{folder / file}, which holds {name}, is missing. Download it again.")
-            headers[file] = _header(folder / file)
+            headers[file] = header(folder / file)
         if name not in headers[file]:
             raise InputError(
                 f"{folder / file} lacks {name}, which the index places there. Download both again."

@@ -66,7 +66,10 @@ class CheckpointWriter:
             raise InputError(f"Another process is writing {self._out}. Wait, or name another folder.")
         with self._writing():
             for leftover in self._staging.iterdir():
-                leftover.unlink()
+                if leftover.is_dir() and not leftover.is_symlink():
+                    shutil.rmtree(leftover)
+                else:
+                    leftover.unlink()
 
     def add_shard(self, tensors: Mapping[str, Tensor]) -> None:
         with self._writing():
@@ -88,6 +91,7 @@ class CheckpointWriter:
                 shard.rename(self._staging / name)
             contents = {"model.safetensors.index.json": _json(index), **files}
             for name in sorted(contents, key="config.json".__eq__):
+                (self._staging / name).parent.mkdir(parents=True, exist_ok=True)
                 (self._staging / name).write_bytes(contents[name])
                 _flush(self._staging / name)
             self._staging.rename(self._out)

@@ -5,6 +5,10 @@ from pathlib import Path
 
 from megatron_nvfp4.errors import InputError
 
+WEIGHT_FILES = tuple(
+    f"*.{suffix}"
+    for suffix in ("safetensors", "bin", "pt", "pth", "ckpt", "distcp", "gguf", "h5", "msgpack", "onnx*")
+)
 _WANTED = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
 
 
@@ -21,6 +25,27 @@ def model_folder(model: str) -> Path:
         raise InputError(
             f"Cannot download '{model}': {reason}\nTry again, or give the path of a local copy."
         ) from None
+
+
+def download_companions(hub_id: str) -> Path | None:
+    """Adds all but the weights to the model's folder in the cache. None if the hub does not give them."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(hub_id, ignore_patterns=[*WEIGHT_FILES, ".*"]))
+    except Exception:  # as above
+        return None
+
+
+def cached_folder(hub_id: str) -> Path | None:
+    """What earlier downloads left of the model, without asking the hub."""
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        cached = try_to_load_from_cache(hub_id, "config.json")
+    except ValueError:  # a path that is gone
+        return None
+    return Path(cached).parent if isinstance(cached, str) else None
 
 
 def has_weights(folder: Path) -> bool:

@@ -75,7 +75,8 @@ def test_damaged_weights_are_named(tmp_path, damage, message):
 
 def test_a_missing_shard_is_named(tmp_path):
     save_hugging_face_model(tmp_path, "qwen3_moe")
-    index = {"weight_map": {"lm_head.weight": "model.safetensors", "b": "second.safetensors"}}
+    (tmp_path / "model.safetensors").rename(tmp_path / "first.safetensors")
+    index = {"weight_map": {"lm_head.weight": "first.safetensors", "b": "second.safetensors"}}
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
     with pytest.raises(InputError, match=r"second\.safetensors, which holds b, is missing"):
         megatron_model(read_model_config(tmp_path), weights=tmp_path)

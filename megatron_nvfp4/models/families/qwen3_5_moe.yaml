@@ -3,3 +3,6 @@ extends: qwen3_5_moe_text
 config_section: text_config
 root: model.language_model
 other_modules: [mtp, model.visual]
+spellings:
+  model.: null
+  model.language_model.: model.

@@ -12,4 +12,7 @@ blocks:
       in_proj_z: {shape: [linear_values, hidden], fused: in_proj_qkvz, megatron: self_attention.in_proj}
       in_proj_b: {shape: [linear_num_value_heads, hidden], fused: in_proj_ba, megatron: self_attention.in_proj}
       in_proj_a: {shape: [linear_num_value_heads, hidden], fused: in_proj_ba, megatron: self_attention.in_proj}
+# transformers saves a text model that it took from a multimodal one under that one's names.
+spellings:
+  model.: model.language_model.
 commands: []

@@ -5,7 +5,6 @@ from typing import Any
 
 from torch import Tensor
 
-from megatron_nvfp4.checkpoints.hugging_face import HuggingFaceSource
 from megatron_nvfp4.errors import RunError
 from megatron_nvfp4.rl.learner.grpo import replica_share
 from megatron_nvfp4.rl.learner.optimizer import Trainer
@@ -76,7 +75,7 @@ def _fill(chunks: list[Any], run: Run, display: Display) -> None:
     elif run.megatron_checkpoint:
         load_state(run.megatron_checkpoint, chunks)
     elif run.hf_weights:
-        fill_weights(chunks, run.shapes, stored_weights(HuggingFaceSource(run.hf_weights, run.shapes)))
+        fill_weights(chunks, run.shapes, stored_weights(run.hf_weights))
     else:
         display.say("The model is a config without weights, so it starts from random ones.")
         source = random_weights(run.config.seed, run.hf_config.initializer_range, current_device())

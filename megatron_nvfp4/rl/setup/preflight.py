@@ -56,7 +56,8 @@ def prepare_run(
     megatron_checkpoint = None if own_checkpoint else _starting_checkpoint(config)
     _check_memory(config, shapes, plan)
 
-    from megatron_nvfp4.sampler.skeleton import transformers_config  # imports torch
+    from megatron_nvfp4.checkpoints.hugging_face import HuggingFaceSource  # imports torch
+    from megatron_nvfp4.sampler.skeleton import transformers_config
 
     hf_config = transformers_config(shapes)
     architecture = architecture_of(hf_config, shapes)
@@ -67,6 +68,9 @@ def prepare_run(
             f"{config.model} has no weights in safetensors format. Convert them, or name its config.json "
             "itself to start from random weights."
         )
+    hf_weights = None
+    if has_weights(files) and not (own_checkpoint or megatron_checkpoint):
+        hf_weights = HuggingFaceSource(files, shapes, shortened="num_hidden_layers" in config.model_overrides)
     return Run(
         config=with_absolute_paths(config),
         plan=plan,
@@ -79,7 +83,7 @@ def prepare_run(
         resume=resume,
         own_checkpoint=own_checkpoint,
         megatron_checkpoint=megatron_checkpoint,
-        hf_weights=files if has_weights(files) else None,
+        hf_weights=hf_weights,
     )
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from megatron_nvfp4.models.architecture import Architecture
 from megatron_nvfp4.models.shapes import ModelShapes
@@ -12,6 +12,9 @@ from megatron_nvfp4.rl.setup.config import RunConfig
 from megatron_nvfp4.tasks.problems import PromptsTask
 from megatron_nvfp4.tasks.rewards import Reward
 from megatron_nvfp4.tasks.sorting import SortingTask
+
+if TYPE_CHECKING:
+    from megatron_nvfp4.checkpoints.hugging_face import HuggingFaceSource
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +33,7 @@ class Run:
     kept_weights: list[Any] | None = None
     """This rank's parameters, from an earlier model of the same layout."""
     megatron_checkpoint: Path | None
-    hf_weights: Path | None
+    hf_weights: "HuggingFaceSource | None"
 
     @property
     def remedy_for_no_signal(self) -> str:
