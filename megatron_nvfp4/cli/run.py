@@ -27,6 +27,9 @@ def run(
         typer.Option("--allow-split-scales", help="Accept that TE scales each tensor-parallel shard alone."),
     ] = False,
     change_recipe: ChangeRecipeOption = False,
+    bitwise: Annotated[
+        bool, typer.Option("--bitwise", help="Compute the same bits as a sampler in bitwise mode.")
+    ] = False,
 ) -> None:
     """Run your own Megatron script, unedited, under a recipe.
 
@@ -47,5 +50,5 @@ def run(
     from megatron_nvfp4.hosts.script import run_script
     from megatron_nvfp4.hosts.selection import Options, Selection
 
-    options = Options(backend, allow_split_scales, hf_layers, change_recipe)
+    options = Options(backend, allow_split_scales, hf_layers, change_recipe, bitwise)
     run_script(script, arguments or (), Selection(loaded, options))

@@ -40,6 +40,7 @@ def add_recipe_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentPa
     group.add_argument(
         "--nvfp4-change-recipe", action="store_true", help="Allow resuming under another recipe."
     )
+    group.add_argument("--nvfp4-bitwise", action="store_true", help="Share every kernel with the sampler.")
     return parser
 
 

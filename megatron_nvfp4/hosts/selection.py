@@ -33,6 +33,7 @@ class Options:
     allow_split_scales: bool = False
     hf_layers: int | None = None
     change_recipe: bool = False
+    bitwise: bool = False
 
 
 @dataclass
@@ -55,6 +56,7 @@ class Selection:
                 backend=self.options.backend,
                 allow_split_scales=self.options.allow_split_scales,
                 hf_layers=self.options.hf_layers,
+                bitwise=self.options.bitwise,
             )
             self.models_reached += 1
 

@@ -222,6 +222,12 @@ class Loop:
     def _report(self, metrics: dict[str, Any], logs: list[Log]) -> None:
         on_first_rank(lambda: [log(metrics) for log in logs])
         self.display.status = f"reward {metrics['reward']:.3f}, logprob gap {metrics['logprob_gap']:.4f}"
+        if self.run.config.bitwise and metrics["quantization_gap"] not in (0, None):
+            raise RunError(
+                f"Step {metrics['step']}: bitwise is set, but on the same weights the trainer's logprobs "
+                f"differ from the sampler's, by {metrics['quantization_gap']:.3g} a token. Give both the "
+                "same kind of device and the same version of this package, or turn bitwise off."
+            )
         if metrics["skipped_updates"]:
             self.display.warn(
                 f"Step {metrics['step']}: the loss or gradient is not finite, so the update was skipped."

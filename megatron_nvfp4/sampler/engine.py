@@ -1,6 +1,6 @@
 """The built-in sampler: a model apart from the trainer's, decoding with a KV cache."""
 
-import inspect
+import math
 import threading
 from concurrent.futures import CancelledError
 from dataclasses import replace
@@ -9,27 +9,43 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
-from transformers import DynamicCache
 
 from megatron_nvfp4.errors import Diverged, RunError
 from megatron_nvfp4.models.shapes import ModelShapes
 from megatron_nvfp4.models.weight_names import WeightId
 from megatron_nvfp4.numerics.modules import PackedExperts, Value
 from megatron_nvfp4.recipe import PrecisionPlan
+from megatron_nvfp4.recipe.bitwise import BITWISE_FAMILIES, require_bitwise_family, require_bitwise_plan
+from megatron_nvfp4.sampler.bitwise import make_bitwise
+from megatron_nvfp4.sampler.drawing import draw
+from megatron_nvfp4.sampler.fixed_shapes import FixedShapes, use_our_attention
+from megatron_nvfp4.sampler.growing_cache import GrowingCache
 from megatron_nvfp4.sampler.model import SamplerModel
 from megatron_nvfp4.sampler.types import Request, Sample, SamplingParams
 
 
 class BuiltInSampler:
-    def __init__(self, config: Any, shapes: ModelShapes, plan: PrecisionPlan, device: torch.device) -> None:
+    def __init__(
+        self,
+        config: Any,
+        shapes: ModelShapes,
+        plan: PrecisionPlan,
+        device: torch.device,
+        bitwise: bool = False,
+    ) -> None:
+        if bitwise:
+            require_bitwise_family(shapes.model_type)
+            require_bitwise_plan(plan)
         self.weights = SamplerModel(config, shapes, plan, device)
         self.cancelled = threading.Event()
         self._device = device
         self._version: int | None = None
-        # transformers renamed this argument within the versions that we support.
-        arguments = inspect.signature(self.weights.model.forward).parameters
-        self._cache_argument = "cache" if "cache" in arguments else "past_key_values"
+        self._bitwise = bitwise
+        self._fixed_shapes = bitwise or (device.type == "cuda" and shapes.model_type in BITWISE_FAMILIES)
+        if self._fixed_shapes:
+            use_our_attention(self.weights.model)
+        if bitwise:
+            make_bitwise(self.weights.model)
         self._experts = [
             next((module for module in layer.modules() if isinstance(module, PackedExperts)), None)
             for layer in self.weights.model.model.layers
@@ -59,19 +75,27 @@ class BuiltInSampler:
         draws = torch.stack([_uniform(request.seed, settings.max_new_tokens) for request in requests]).to(
             self._device
         )
-        logits, cache, mask, rows = self._prefill([request.prompt for request in requests])
+        decoder = self._decoder(settings.max_new_tokens, max(len(request.prompt) for request in requests))
+        # The samples of a group share one pass over their prompt.
+        row_of = {prompt: row for row, prompt in enumerate(dict.fromkeys(tuple(r.prompt) for r in requests))}
+        rows = [row_of[tuple(request.prompt)] for request in requests]
+        logits, ends = decoder.prefill([torch.tensor(prompt) for prompt in row_of], rows)
         routes: list[list[np.ndarray]] = [[] for _ in requests]
         if settings.return_routes:
-            chosen = self._last_routes(mask.shape[1])
+            chosen = self._last_routes()
             routes = [
-                [chosen[row, -len(request.prompt) :]] for row, request in zip(rows, requests, strict=True)
+                [chosen[ends[row] - len(r.prompt) : ends[row]]] for row, r in zip(rows, requests, strict=True)
             ]
         running = list(range(len(requests)))
         for position in range(settings.max_new_tokens):
             if self.cancelled.is_set():
                 raise CancelledError
-            tokens, logprobs = _draw(logits, draws[running, position], settings.temperature)
+            tokens, logprobs = draw(logits, draws[:, position], settings.temperature, self._bitwise)
             for index, token, logprob in zip(running, tokens.tolist(), logprobs.tolist(), strict=True):
+                if not math.isfinite(logprob):
+                    raise Diverged(
+                        "The sampler's logits hold NaN or Inf: the model has diverged. Lower optimizer.lr."
+                    )
                 samples[index].response.append(token)
                 samples[index].logprobs.append(logprob)
             kept = [
@@ -82,51 +106,29 @@ class BuiltInSampler:
             if not kept or position == settings.max_new_tokens - 1:
                 break
             if len(kept) < len(running):
-                left = torch.tensor(kept, device=self._device)
-                cache.batch_select_indices(left)
-                running, tokens, mask = [running[row] for row in kept], tokens[left], mask[left]
-            mask = torch.cat([mask, torch.ones_like(mask[:, :1])], dim=1)
-            logits = self._forward(tokens[:, None], mask, cache)
+                decoder.keep(kept)
+                running, tokens, draws = [running[row] for row in kept], tokens[kept], draws[kept]
+            logits = decoder.step(tokens)
             if settings.return_routes:
-                for index, route in zip(running, self._last_routes(1), strict=True):
-                    routes[index].append(route)
+                for index, route in zip(running, self._last_routes(), strict=False):
+                    routes[index].append(route[None])
         return [
             replace(sample, routes=np.concatenate(parts)) if parts else sample
             for sample, parts in zip(samples, routes, strict=True)
         ]
 
-    def _prefill(self, prompts: list[list[int]]) -> tuple[Tensor, Any, Tensor, list[int]]:
-        """The samples of a group share one pass over their prompt. Also gives each one's row in that pass."""
-        row_of = {prompt: row for row, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
-        padded = pad_sequence([torch.tensor(prompt) for prompt in row_of], True, -1, "left").to(self._device)
-        mask = padded >= 0
-        cache = DynamicCache()
-        logits = self._forward(padded.clamp(min=0), mask, cache)
-        rows = [row_of[tuple(prompt)] for prompt in prompts]
-        cache.batch_select_indices(torch.tensor(rows, device=self._device))
-        return logits[rows], cache, mask[rows], rows
+    def _decoder(self, max_new_tokens: int, longest_prompt: int) -> FixedShapes | GrowingCache:
+        model = self.weights.model
+        if self._bitwise:
+            model.model.rotary_emb.reach(longest_prompt + max_new_tokens, self._device)
+        return FixedShapes(model, max_new_tokens) if self._fixed_shapes else GrowingCache(model)
 
-    def _last_routes(self, length: int) -> np.ndarray:
-        """[rows, length, layers, top k] of the last forward, with zeros for a dense layer."""
+    def _last_routes(self) -> np.ndarray:
+        """[tokens, layers, top k] of the last forward, with zeros for a dense layer."""
         nothing = torch.zeros_like(next(filter(None, self._experts)).last_chosen)
         chosen = [nothing if experts is None else experts.last_chosen for experts in self._experts]
-        return torch.stack(chosen, 1).unflatten(0, (-1, length)).to("cpu", torch.int16).numpy()
-
-    def _forward(self, tokens: Tensor, mask: Tensor, cache: Any) -> Tensor:
-        positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
-        options = {self._cache_argument: cache, "use_cache": True, "logits_to_keep": 1}
-        return self.weights.model(tokens, mask, positions, **options).logits[:, -1]
+        return torch.stack(chosen, 1).to("cpu", torch.int16).numpy()
 
 
 def _uniform(seed: int, count: int) -> Tensor:
     return torch.rand(count, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
-
-
-def _draw(logits: Tensor, uniform: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-    if not logits.isfinite().all():
-        raise Diverged("The sampler's logits hold NaN or Inf: the model has diverged. Lower optimizer.lr.")
-    logprobs = (logits.float() / temperature).log_softmax(-1)
-    cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
-    tokens = torch.searchsorted(cumulative, uniform[:, None] * cumulative[:, -1:], right=True)
-    tokens = tokens.clamp(max=logits.shape[1] - 1)
-    return tokens[:, 0], logprobs.gather(1, tokens)[:, 0]

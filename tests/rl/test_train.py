@@ -8,7 +8,8 @@ import torch
 from megatron_nvfp4 import InputError, RunError
 from megatron_nvfp4.rl import loop
 from megatron_nvfp4.rl.learner import grpo
-from megatron_nvfp4.sampler.engine import BuiltInSampler, _draw
+from megatron_nvfp4.sampler.drawing import draw
+from megatron_nvfp4.sampler.engine import BuiltInSampler
 from megatron_nvfp4.sampler.types import Request
 from megatron_nvfp4.trainer.ranks import megatron_ranks
 from tests.support.models import FAMILIES, save_hugging_face_model
@@ -102,7 +103,7 @@ def test_a_sample_does_not_depend_on_its_batch(started):
 
 def test_tokens_are_drawn_with_the_probability_that_is_reported():
     logits = torch.tensor([2.0, -1e9, 0.0, 1.0]).expand(10_000, -1)
-    tokens, logprobs = _draw(logits, torch.arange(10_000, dtype=torch.float64) / 10_000, 0.5)
+    tokens, logprobs = draw(logits, torch.arange(10_000, dtype=torch.float64) / 10_000, 0.5)
     expected = (logits[0] / 0.5).softmax(-1)
     torch.testing.assert_close(tokens.bincount() / 10_000, expected, atol=2e-4, rtol=0)
     torch.testing.assert_close(logprobs.exp(), expected[tokens])

@@ -10,7 +10,9 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.tensor_parallel import vocab_parallel_cross_entropy
 from torch import Tensor
 
+from megatron_nvfp4.numerics import token_logprobs
 from megatron_nvfp4.rl.learner.routing_replay import forget_routes, replayed
+from megatron_nvfp4.trainer.quantize.apply import is_bitwise
 from megatron_nvfp4.trainer.quantize.weight_quantizer import fixed_weights
 from megatron_nvfp4.trainer.ranks import current_device
 
@@ -92,6 +94,8 @@ class Passes:
         return losses
 
     def _logprobs(self, logits: Tensor, batch: MicroBatch) -> Tensor:
+        if is_bitwise(self.chunks):
+            return token_logprobs(logits[batch.answering], batch.targets, self.temperature)
         logits = logits[batch.answering].float() / self.temperature
         first_column = parallel_state.get_tensor_model_parallel_rank() * logits.shape[1]
         if first_column + logits.shape[1] > self.vocab_size:  # the sampler has no padding to draw

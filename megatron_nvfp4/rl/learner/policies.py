@@ -26,7 +26,7 @@ _RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "r
 def unfilled_policy(run: Run, quiet: bool = False) -> list[Any]:
     chunks = _build(run)
     plan = NumberedPlan(run.plan, positions_per_layer=1)
-    apply_plan(chunks, plan, run.config.backend, run.config.allow_split_scales, quiet)
+    apply_plan(chunks, plan, run.config.backend, run.config.allow_split_scales, quiet, run.config.bitwise)
     return chunks
 
 

@@ -164,6 +164,7 @@ class RunConfig(Section):
     steps: PositiveInt = 20
     backend: Annotated[Literal["auto", "te", "triton", "reference"], AnyCase] = "auto"
     allow_split_scales: bool = False
+    bitwise: bool = False
     recompute: bool = False
     rollout: Rollout = Rollout()
     asynchronous: Asynchronous = Asynchronous()

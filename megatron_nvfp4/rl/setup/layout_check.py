@@ -9,6 +9,7 @@ from megatron_nvfp4.models.family import require_command
 from megatron_nvfp4.models.planning import sharding_problems
 from megatron_nvfp4.models.shapes import ModelShapes
 from megatron_nvfp4.recipe import PrecisionPlan
+from megatron_nvfp4.recipe.bitwise import require_bitwise_family, require_bitwise_plan
 from megatron_nvfp4.recipe.layer_selection import LayerSelection
 from megatron_nvfp4.rl.setup.config import RunConfig
 
@@ -18,6 +19,8 @@ def check_layout(config: RunConfig, ranks: int) -> tuple[ModelShapes, PrecisionP
     shapes = describe_model(_model_config(config) if config.model_overrides else config.model)
     require_command("train", shapes.model_type, shapes.family)
     plan = plan_model(config.recipe, shapes)
+    if config.bitwise:
+        _check_bitwise(config, shapes, plan)
     if problems := sharding_problems(plan, shapes, config.parallel):
         raise InputError("\n".join(f"parallel: {problem}" for problem in problems))
     config.parallel.require_ranks(ranks)
@@ -35,6 +38,17 @@ def _model_config(config: RunConfig) -> dict[str, Any]:
     if "num_hidden_layers" in config.model_overrides:
         written.pop("layer_types", None)  # derived from the count, where it is left out
     return written | config.model_overrides
+
+
+def _check_bitwise(config: RunConfig, shapes: ModelShapes, plan: PrecisionPlan) -> None:
+    require_bitwise_family(shapes.model_type)
+    require_bitwise_plan(plan, config.backend)
+    for name in ("tensor", "expert_tensor"):
+        if getattr(config.parallel, name) > 1:
+            raise InputError(
+                f"Bitwise mode does not cover parallel.{name}, which splits sums between ranks. Use expert "
+                "or pipeline parallelism, or turn bitwise off."
+            )
 
 
 def _check_batches(config: RunConfig, replicas: int) -> None:

@@ -6,6 +6,9 @@ from typing import Any
 
 from megatron_nvfp4.errors import InputError, RunError
 from megatron_nvfp4.recipe import PrecisionPlan, Recipe, load_recipe
+from megatron_nvfp4.recipe.bitwise import require_bitwise_plan
+from megatron_nvfp4.trainer.bitwise import layers as bitwise_layers
+from megatron_nvfp4.trainer.bitwise.limits import refuse_uncovered
 from megatron_nvfp4.trainer.quantize import te_backend, triton_backend
 from megatron_nvfp4.trainer.quantize.backends import Backend, choose_backend
 from megatron_nvfp4.trainer.quantize.conflicts import refuse_broken_blocks, refuse_conflicts
@@ -20,6 +23,7 @@ class Applied:
 
     numbered: NumberedPlan
     backend: Backend
+    bitwise: bool
 
 
 def apply_recipe(
@@ -30,6 +34,7 @@ def apply_recipe(
     allow_split_scales: bool = False,
     hf_layers: int | None = None,
     quiet: bool = False,
+    bitwise: bool = False,
 ) -> PrecisionPlan:
     """Makes a built Megatron model, or the list of its chunks, run `recipe`, and returns the plan.
 
@@ -41,14 +46,20 @@ def apply_recipe(
         allow_split_scales: accept that `te` scales each tensor-parallel shard on its own.
         hf_layers: the Hugging Face model's layer count, for a `HybridModel` that leaves it open.
         quiet: do not print the table of what the model runs.
+        bitwise: compute with the kernels of a sampler in bitwise mode, so that logprobs equal its own.
     """
     numbered = plan_built_model(model, find_sites(model), load_recipe(recipe), hf_layers)
-    apply_plan(model, numbered, backend, allow_split_scales, quiet)
+    apply_plan(model, numbered, backend, allow_split_scales, quiet, bitwise)
     return numbered.plan
 
 
 def apply_plan(
-    model: Model, numbered: NumberedPlan, backend: str, allow_split_scales: bool, quiet: bool
+    model: Model,
+    numbered: NumberedPlan,
+    backend: str,
+    allow_split_scales: bool,
+    quiet: bool,
+    bitwise: bool = False,
 ) -> None:
     """`apply_recipe`, for a caller that has resolved the plan already."""
     if earlier := applied_to(model):
@@ -56,10 +67,15 @@ def apply_plan(
             f"The model already runs recipe '{earlier.numbered.plan.recipe.name}', and quantizers outlive "
             f"a change of recipe. Build the model again to apply '{numbered.plan.recipe.name}'."
         )
-    chosen = choose_backend(backend, numbered.plan)
+    if bitwise:
+        require_bitwise_plan(numbered.plan, backend)
+        refuse_uncovered(model)
+    chosen = choose_backend(backend, numbered.plan, bitwise)
     refuse_conflicts(model, chosen.name)
     assignments = [(site, numbered.precision(site.position, site.module)) for site in find_sites(model)]
     for site, precision in assignments:
+        if bitwise:
+            triton_backend.check(site)
         if precision.quantized:
             if chosen.name != "te":
                 triton_backend.check(site)
@@ -69,9 +85,11 @@ def apply_plan(
         te_backend.check(numbered.plan, assignments, allow_split_scales)
         te_backend.install(model, numbered.plan, assignments)
     else:
-        triton_backend.install(model, assignments, chosen.name)
+        triton_backend.install(model, assignments, chosen.name, bitwise)
+    if bitwise:
+        bitwise_layers.install(model)
     for chunk in language_models(model):
-        chunk._nvfp4_applied = Applied(numbered, chosen)
+        chunk._nvfp4_applied = Applied(numbered, chosen, bitwise)
         _verify_at_first_forward(chunk, numbered)
     if not quiet:
         print_report(model, numbered, chosen)
@@ -80,6 +98,11 @@ def apply_plan(
 def applied_to(model: Model) -> Applied | None:
     found = (getattr(chunk, "_nvfp4_applied", None) for chunk in language_models(model))
     return next(filter(None, found), None)
+
+
+def is_bitwise(model: Model) -> bool:
+    applied = applied_to(model)
+    return applied is not None and applied.bitwise
 
 
 def _verify_at_first_forward(chunk: Any, numbered: NumberedPlan) -> None:

@@ -18,13 +18,14 @@ class Backend:
     reason: str
 
 
-def choose_backend(requested: str, plan: PrecisionPlan) -> Backend:
+def choose_backend(requested: str, plan: PrecisionPlan, bitwise: bool = False) -> Backend:
     if requested not in BACKENDS:
         raise InputError(f"Unknown back end '{requested}'. {suggest(requested, BACKENDS)}")
     if requested == "auto":
         if not torch.cuda.is_available():
             return Backend("reference", "there is no CUDA device")
-        if (obstacle := _obstacle("te", plan)) is None:
+        obstacle = "bitwise mode shares its kernels with the sampler" if bitwise else _obstacle("te", plan)
+        if obstacle is None:
             return Backend("te", "this is a Blackwell GPU with TransformerEngine")
         if missing := _obstacle("triton", plan):
             raise InputError(f"No back end can run here: {obstacle}, and {missing}.")

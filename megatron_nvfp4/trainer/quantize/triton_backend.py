@@ -4,7 +4,6 @@ A linear keeps its identity and becomes an instance of a subclass that overrides
 alone, so parameters, hooks and checkpoint keys stay as they were.
 """
 
-from functools import cache
 from typing import Any
 
 import torch
@@ -16,10 +15,12 @@ from torch.nn import functional
 
 from megatron_nvfp4.errors import InputError, RunError
 from megatron_nvfp4.formats import LinearNumerics
+from megatron_nvfp4.numerics.bitwise import dense
 from megatron_nvfp4.numerics.experts import expert_block, weighted_swiglu
 from megatron_nvfp4.numerics.linear import grouped_linear, linear
 from megatron_nvfp4.numerics.quantizer import AmaxReducer
 from megatron_nvfp4.recipe import Precision
+from megatron_nvfp4.trainer.overrides import extend
 from megatron_nvfp4.trainer.quantize.weight_quantizer import amax_over, packed_weights
 from megatron_nvfp4.trainer.sites import BuiltLinear, Model, chunks_of, split_of, weights_of
 
@@ -44,6 +45,12 @@ class PortableLinear:
 
     numerics = LinearNumerics()
     backend: str | None = None
+    bitwise = False
+
+    def single_product(self: Any, x: Tensor, bias: Tensor | None) -> Tensor:
+        if self.numerics.weights is None:
+            return dense.linear(x, self.weight, bias)
+        return linear(x, self.weight, self.numerics, bias=bias, **self.quantized_operands(x))
 
     def quantized_operands(self: Any, x: Tensor) -> dict[str, Any]:
         if self.backend is not None and x.device.type != _DEVICE_OF[self.backend]:
@@ -79,7 +86,7 @@ class _MegatronProduct(PortableLinear):
             input = tp.gather_from_sequence_parallel_region(input, group=self.tp_group)
         elif options["allreduce_dgrad"]:
             input = tp.copy_to_tensor_model_parallel_region(input, group=self.tp_group)
-        return linear(input, weight, self.numerics, bias=bias, **self.quantized_operands(input))
+        return self.single_product(input, bias)
 
 
 class _TEProduct(PortableLinear):
@@ -97,9 +104,7 @@ class _TEProduct(PortableLinear):
             )
             x = enter(x, group=self.tp_group)
         bias = self.bias if self.use_bias and not self.te_return_bias else None
-        out = linear(
-            x, self.weight, self.numerics, bias=None if mode == "row" else bias, **self.quantized_operands(x)
-        )
+        out = self.single_product(x, None if mode == "row" else bias)
         if mode == "row":
             leave = (
                 tp.reduce_scatter_to_sequence_parallel_region
@@ -111,6 +116,8 @@ class _TEProduct(PortableLinear):
         return out, self.bias if self.te_return_bias else None
 
     def _normalize(self: Any, x: Tensor) -> Tensor:
+        if self.bitwise:
+            return dense.rms_norm(x, self.layer_norm_weight, self.eps)
         gain = self.layer_norm_weight.float() + self.zero_centered_gamma
         if self.normalization == "RMSNorm":
             normal = functional.rms_norm(x.float(), gain.shape, gain, self.eps)
@@ -139,15 +146,18 @@ def check(site: BuiltLinear) -> None:
     _override_for(site)
 
 
-def install(model: Model, assignments: list[tuple[BuiltLinear, Precision]], backend: str) -> None:
+def install(
+    model: Model, assignments: list[tuple[BuiltLinear, Precision]], backend: str, bitwise: bool
+) -> None:
     for site, precision in assignments:
-        if precision.quantized:
-            _extend(site.linear, _override_for(site))
+        if precision.quantized or bitwise:
+            extend(site.linear, _override_for(site))
             site.linear.numerics, site.linear.backend = precision.numerics, backend
+            site.linear.bitwise = bitwise
     for chunk in chunks_of(model):
         for module in chunk.modules():
-            if _is_plain_swiglu_block(module):
-                _extend(module, _FusedExperts)
+            if _is_plain_swiglu_block(module) or (bitwise and isinstance(module, TEGroupedMLP)):
+                extend(module, _FusedExperts)
 
 
 def _override_for(site: BuiltLinear) -> type:
@@ -164,17 +174,6 @@ def _override_for(site: BuiltLinear) -> type:
         f"{site.module} of {site.position} is a {type(site.linear).__name__}, which cannot be quantized. "
         "Build it from Megatron's or TransformerEngine's linears, or keep it in BF16 with a rule."
     )
-
-
-def _extend(module: nn.Module, override: type) -> None:
-    if not isinstance(module, override):
-        base: Any = type(module)
-        module.__class__ = _subclass(override, base)
-
-
-@cache
-def _subclass(override: type, base: type) -> type:
-    return type(f"Portable{base.__name__}", (override, base), {})
 
 
 def _is_plain_swiglu_block(module: Any) -> bool:

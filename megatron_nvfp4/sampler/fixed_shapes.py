@@ -1,0 +1,134 @@
+"""Decodes with a cache of fixed size and our attention kernel, so that a step can be one CUDA graph.
+
+The model stays transformers': it calls `_attention` through its `AttentionInterface`.
+"""
+
+import threading
+from dataclasses import dataclass
+from functools import cache
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AttentionInterface
+
+from megatron_nvfp4.numerics.bitwise.attention import Sequences, attend, spans_of
+
+_NAME = "megatron_nvfp4"
+# A capture costs about two steps, and one more must run before it.
+_STEPS_WORTH_A_GRAPH = 8
+
+
+def use_our_attention(model: Any) -> None:
+    AttentionInterface.register(_NAME, _attention)
+    model.set_attn_implementation(_NAME)
+
+
+@dataclass(frozen=True)
+class _Forward:
+    """What the attention of every layer needs. `lines` are the new tokens' places in the cache."""
+
+    stored: dict[Any, Tensor]
+    size: int
+    lines: Tensor
+    sequences: Sequences
+
+
+class FixedShapes:
+    """One batch. The cache has a line for rows that only fill a graph, then prompts, then responses."""
+
+    def __init__(self, model: Any, max_new_tokens: int) -> None:
+        self._model, self._steps_left = model, max_new_tokens - 1
+        self._stored: dict[Any, Tensor] = {}
+        self._graph: torch.cuda.CUDAGraph | None = None
+        self._warm = False
+
+    def prefill(self, prompts: list[Tensor], rows: list[int]) -> tuple[Tensor, list[int]]:
+        """As `GrowingCache.prefill`. The sequences of one prompt share its lines."""
+        device, sizes, steps = self._model.device, [len(prompt) for prompt in prompts], self._steps_left
+        ends = list(accumulate(sizes))
+        self._size = 1 + ends[-1] + len(rows) * steps
+        prompt_lines, new_lines = torch.arange(1, self._size).split([ends[-1], len(rows) * steps])
+        shared, own = prompt_lines.split(sizes), new_lines.view(len(rows), steps)
+        tables = [own.new_zeros(1), *(torch.cat([shared[row], own[at]]) for at, row in enumerate(rows))]
+        self._slots = pad_sequence(tables, True).to(device, torch.int32)
+        # For each row: its token, its line of `_slots`, its position, and 1 unless it only fills.
+        state = [(0, at + 1, sizes[row], 1) for at, row in enumerate(rows)]
+        self._state = torch.tensor(state, device=device).T.contiguous()
+
+        first_of = {row: at + 1 for at, row in enumerate(rows)}
+        spans = [(ends[row] - size, size, first_of[row], size) for row, size in enumerate(sizes)]
+        sequences = Sequences(
+            torch.tensor(spans, dtype=torch.int32, device=device), max(sizes), slots=self._slots
+        )
+        positions = torch.cat([torch.arange(size) for size in sizes])
+        inputs = (part.to(device) for part in (torch.cat(prompts), positions, prompt_lines))
+        return self._forward(*inputs, sequences, torch.tensor(ends, device=device) - 1)[rows], ends
+
+    def keep(self, rows: list[int]) -> None:
+        kept = self._state[:, rows]
+        if self._graph is None or 2 * len(rows) <= self._state.shape[1]:
+            self._state, self._graph = kept, None
+        else:
+            self._state.zero_()[:, : len(rows)] = kept
+
+    def step(self, tokens: Tensor) -> Tensor:
+        """The result holds until the next step."""
+        self._state[0, : len(tokens)] = tokens
+        if self._graph is None and self._warm and self._graph_pays():
+            self._capture()
+        self._steps_left, self._warm = self._steps_left - 1, True
+        if self._graph is None:
+            return self._step()
+        self._graph.replay()
+        return self._logits[: len(tokens)]
+
+    def _graph_pays(self) -> bool:
+        # Beside a trainer in another thread, any wait of its for the device would break the capture.
+        alone = threading.current_thread() is threading.main_thread()
+        return self._state.is_cuda and alone and self._steps_left >= _STEPS_WORTH_A_GRAPH
+
+    def _capture(self) -> None:
+        # Not `torch.cuda.graph`, which first gives all cached memory back to the driver.
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(_capturing_stream(self._state.device)):
+            graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                self._logits = self._step()
+            finally:
+                graph.capture_end()
+        self._graph = graph
+
+    def _step(self) -> Tensor:
+        tokens, owners, positions, running = self._state
+        rows = torch.arange(len(tokens), device=tokens.device)
+        spans = spans_of(rows, torch.ones_like(rows), owners, positions + 1)
+        lines = self._slots[owners, positions].long()
+        logits = self._forward(tokens, positions, lines, Sequences(spans, 1, slots=self._slots), 0)
+        positions += running
+        return logits
+
+    def _forward(
+        self, tokens: Tensor, positions: Tensor, lines: Tensor, sequences: Sequences, wanted: Tensor | int
+    ) -> Tensor:
+        forward = _Forward(self._stored, self._size, lines, sequences)
+        options = {"use_cache": False, "logits_to_keep": wanted, "fixed_shapes": forward}
+        return self._model(tokens[None], position_ids=positions[None], **options).logits[0]
+
+
+@cache
+def _capturing_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def _attention(
+    module: Any, *tensors: Tensor, scaling: float, fixed_shapes: _Forward, **_: Any
+) -> tuple[Tensor, None]:
+    query, key, value = (tensor[0].transpose(0, 1) for tensor in tensors[:3])
+    if module not in fixed_shapes.stored:
+        fixed_shapes.stored[module] = key.new_empty(2, fixed_shapes.size, *key.shape[1:])
+    keys, values = fixed_shapes.stored[module]
+    keys[fixed_shapes.lines], values[fixed_shapes.lines] = key, value
+    return attend(query, keys, values, fixed_shapes.sequences, scaling)[None], None

@@ -1,0 +1,18 @@
+"""Changes some methods of one built object, and nothing else about it."""
+
+from functools import cache
+from typing import Any
+
+
+def extend(instance: Any, override: type) -> None:
+    """Makes it an instance of a subclass, so parameters, hooks and checkpoint keys stay as they were."""
+    if not isinstance(instance, override):
+        base: Any = type(instance)
+        instance.__class__ = _subclass(override, base)
+
+
+@cache
+def _subclass(override: type, base: type) -> type:
+    # Python takes a class's memory layout from its first base, and that must be the instance's.
+    layout = type(base.__name__, (base,), {})
+    return type(f"Portable{base.__name__}", (layout, override, base), {})
