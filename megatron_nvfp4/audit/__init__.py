@@ -35,10 +35,10 @@ def audit(
         report.warning(
             "no-input", "Nothing was audited. Give --trainer-env, --rollout-env, --te-config or --checkpoint."
         )
+    trainer, rollout = trainer and trainer_launch(trainer), rollout and sampler_launch(rollout, shapes)
     for doubt in dict.fromkeys(doubt for launch in (trainer, rollout) if launch for doubt in launch.doubts):
         report.warning("script", doubt)
-    trainer = trainer and trainer_launch(trainer)
-    sampler = Sampler(sampler_launch(rollout, len(shapes.layer_names)), shapes, report) if rollout else None
+    sampler = Sampler(rollout, shapes, report) if rollout else None
     checkpoint = read_checkpoint(checkpoint_paths, shapes, report) if checkpoint_paths else None
     declaration = checkpoint.declaration if checkpoint else None
 
@@ -47,7 +47,7 @@ def audit(
     if checkpoint:
         stored = checkpoint_side(checkpoint, sampler.engine if sampler else "sglang", shapes, report)
         # An engine that quantizes while loading decides the layers itself.
-        if declaration or not (sampler and sampler.online):
+        if declaration or not (sampler and (sampler.online or "ignore" in sampler.options)):
             sides.append(stored)
     hinted = any(mentions_nvfp4(launch.env) for launch in (trainer, sampler and sampler.launch) if launch)
     expected = _format_in(sides) or (
@@ -65,15 +65,14 @@ def audit(
         sides.append(
             sampler.side(
                 nvfp4=expected == "nvfp4",
-                weights_only_label=bool(
-                    declaration and "W4A16_NVFP4" in declaration.expert_algorithms(shapes)
-                ),
-                weights_known=bool(recipe or (checkpoint and checkpoint.recipe)),
+                checkpoint=checkpoint,
+                has_recipe=recipe is not None,
                 has_trainer=trainer is not None,
             )
         )
+        sampler_flags.check_method(sampler, sides, report)
 
-    compare.compare_quantizers(sides, report)
+    compare.compare_quantizers(sides, report, through_plugin=bool(sampler and sampler.plugin))
     compare.compare_layers(sides, shapes, report)
     if expected == "nvfp4":
         compare.compare_expert_shards(sides, report)
@@ -98,15 +97,12 @@ def _format_in(sides: list[Side]) -> str | None:
 
 
 def _report_unquantized_trainer(trained: Side, sampler: Sampler | None, report: Report) -> None:
-    if sampler and not trained.uses("nvfp4"):
-        asked = sampler.method in ("modelopt_fp4", "nvfp4_online", "nvfp4_per_token")
-        if asked or mentions_nvfp4(sampler.env):
-            report.add(
-                "error" if asked and sampler.flags_known else "warning",
-                "layer-map",
-                "The sampler is set up for NVFP4, but the trainer computes nothing in it, so they run "
-                "different functions. Add the trainer's flags from `emit --for megatron`.",
-            )
+    if sampler and not trained.uses("nvfp4") and sampler.format != "nvfp4" and mentions_nvfp4(sampler.env):
+        report.warning(
+            "layer-map",
+            "The sampler has variables for NVFP4, but the trainer computes nothing in it. Add the trainer's "
+            "flags from `emit --for megatron`.",
+        )
 
 
 def _note_missing(

@@ -3,12 +3,12 @@
 from megatron_nvfp4.audit.checkpoint_config import Checkpoint, Declaration
 from megatron_nvfp4.audit.checkpoint_tensors import StoredTensors
 from megatron_nvfp4.audit.report import Report
-from megatron_nvfp4.audit.side import Side, audited_linears, describe_linears, weight_settings
+from megatron_nvfp4.audit.side import CHECKPOINT, Side, audited_linears, describe_linears, weight_settings
 from megatron_nvfp4.models.shapes import ModelShapes
 
 
 def checkpoint_side(checkpoint: Checkpoint, engine: str, shapes: ModelShapes, report: Report) -> Side:
-    side = Side(name="the checkpoint")
+    side = Side(name=CHECKPOINT)
     declaration = checkpoint.declaration
     if declaration is None:
         side.formats = dict.fromkeys(audited_linears(shapes), "bf16")

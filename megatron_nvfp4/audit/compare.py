@@ -6,7 +6,7 @@ from typing import NamedTuple
 from megatron_nvfp4.audit.report import Report
 from megatron_nvfp4.audit.side import Formats, Setting, Side, describe_linears
 from megatron_nvfp4.models.shapes import Linear, ModelShapes
-from megatron_nvfp4.targets.engine import STATIC_SCALE_WARNING
+from megatron_nvfp4.targets.engine import BATCH_SCALE_WARNING, STATIC_SCALE_WARNING
 
 RECIPE = "the recipe"
 
@@ -28,7 +28,7 @@ class _Change(NamedTuple):
     value: str
 
 
-def compare_quantizers(sides: list[Side], report: Report) -> None:
+def compare_quantizers(sides: list[Side], report: Report, *, through_plugin: bool) -> None:
     held: dict[str, list[tuple[str, Setting]]] = {}
     for side in sides:
         for quantizer in side.quantizers:
@@ -54,7 +54,7 @@ def compare_quantizers(sides: list[Side], report: Report) -> None:
         )
 
     if all_say("activation scales", "per_tensor"):
-        report.warning("static-scale", STATIC_SCALE_WARNING)
+        report.warning("static-scale", BATCH_SCALE_WARNING if through_plugin else STATIC_SCALE_WARNING)
     if all_say("quantizer fast math", "on"):
         report.warning(
             "quantizer-fast-math",

@@ -37,12 +37,12 @@ class Launch:
     """Why the process may start with something other than what was read."""
 
     def has(self, *flags: str) -> bool:
-        return any(_flag_name(word) in flags for word in self.words)
+        return any(flag_name(word) in flags for word in self.words)
 
     def value(self, *flags: str) -> str | None:
         """The last one's value, as argparse takes it."""
         for index in reversed(range(len(self.words))):
-            if _flag_name(word := self.words[index]) in flags:
+            if flag_name(word := self.words[index]) in flags:
                 if "=" in word:
                     return word.partition("=")[2]
                 if index + 1 == len(self.words) or self.words[index + 1].startswith("--"):
@@ -51,11 +51,11 @@ class Launch:
         return None
 
     def choice(self, *flags: str) -> str | None:
-        value = self._literal(flags)
+        value = self.literal(*flags)
         return value and value.lower()
 
     def number(self, *flags: str, default: int, least: int = 1) -> int:
-        value = self._literal(flags)
+        value = self.literal(*flags)
         if value is None:
             return default
         if not re.fullmatch(r"[0-9]{1,9}", value) or int(value) < least:
@@ -69,7 +69,7 @@ class Launch:
         candidates = ((folder or self.folder) / name, self.folder / name, Path(name))
         return next(filter(os.path.isfile, candidates), None)  # Path's own raises for an overlong name
 
-    def _literal(self, flags: tuple[str, ...]) -> str | None:
+    def literal(self, *flags: str) -> str | None:
         value = self.value(*flags)
         if value is not None and "$" in value:
             raise InputError(
@@ -78,5 +78,13 @@ class Launch:
         return value
 
 
-def _flag_name(word: str) -> str | None:
+def flag_name(word: str) -> str | None:
     return word.partition("=")[0].replace("_", "-") if word.startswith("-") else None
+
+
+def bf16_ends(launch: Launch) -> tuple[int, int]:
+    """How many first and last layers Megatron keeps in BF16."""
+    if not launch.has("--first-last-layers-bf16"):
+        return 0, 0
+    first = launch.number("--num-layers-at-start-in-bf16", default=1, least=0)
+    return first, launch.number("--num-layers-at-end-in-bf16", default=1, least=0)

@@ -1,44 +1,86 @@
 """What SGLang or vLLM would compute."""
 
-import json
-
+from megatron_nvfp4.audit import engine_flags
+from megatron_nvfp4.audit.checkpoint_config import Checkpoint
+from megatron_nvfp4.audit.engine_flags import COMMON_FLAGS, ENGINES, SGLANG_FLAGS, VLLM_FLAGS
 from megatron_nvfp4.audit.launch import Launch
 from megatron_nvfp4.audit.report import Report
-from megatron_nvfp4.audit.side import Formats, Setting, Settings, Side, audited_linears, weight_settings
+from megatron_nvfp4.audit.side import (
+    Formats,
+    Setting,
+    Settings,
+    Side,
+    audited_linears,
+    side_of_plan,
+    weight_settings,
+)
+from megatron_nvfp4.audit.unread import report_unread
 from megatron_nvfp4.audit.variables import Variables
 from megatron_nvfp4.errors import InputError, suggest
+from megatron_nvfp4.models import plan_model
 from megatron_nvfp4.models.shapes import ModelShapes
-from megatron_nvfp4.recipe import Precision
+from megatron_nvfp4.recipe import Precision, Recipe
 from megatron_nvfp4.targets import flashinfer, sglang
+from megatron_nvfp4.targets.engine import PLUGIN
 from megatron_nvfp4.targets.exclusions import Exclusions
 from megatron_nvfp4.targets.settings import ENGINE_VARIABLE
 
-_ENGINES = ("sglang", "vllm")
-_SGLANG_FLAGS = ("--moe-runner-backend", "--tp-size", "--tp", "--ep-size", "--model-path")
-_VLLM_FLAGS = ("--moe-backend", "--quantization-config", "--enable-expert-parallel")
-_COMMON_FLAGS = ("--quantization", "--kv-cache-dtype", "--tensor-parallel-size", "--dtype")
+# Methods that say nothing themselves, and leave the formats to the checkpoint.
+_AS_STORED = (None, "modelopt", "modelopt_mixed", PLUGIN)
+_FORMATS = {
+    **dict.fromkeys(("modelopt_fp4", "nvfp4_online", "nvfp4_per_token"), "nvfp4"),
+    "modelopt_mxfp8": "mxfp8",
+    "fp8_per_block": "blockwise",
+    "unquant": "bf16",
+}
 
 
 class Sampler:
     def __init__(self, launch: Launch, shapes: ModelShapes, report: Report) -> None:
+        launch = engine_flags.in_full(launch)
         self.launch, self.shapes, self.report = launch, shapes, report
         self.env = launch.env or {}
         self.variables = Variables(self.env, report)
         self.variables.report_misspellings()
-        command = _engine_in_command(launch)
-        self.flags_known = command is not None or launch.has(*_SGLANG_FLAGS, *_VLLM_FLAGS, *_COMMON_FLAGS)
+        command = engine_flags.engine_in_command(launch)
+        self.flags_known = command is not None or launch.has(*SGLANG_FLAGS, *VLLM_FLAGS, *COMMON_FLAGS)
         self.engine = self._engine(command)
         self.method = launch.choice("--quantization")
-        self.backend = launch.choice("--moe-runner-backend", "--moe-backend") or "auto"
+        self.plugin = self.method == PLUGIN
+        self.options = engine_flags.json_option(launch, "--quantization-config")
+        in_kernel_config = engine_flags.json_option(launch, "--kernel-config").get("moe_backend", "auto")
+        self.backend = launch.choice("--moe-runner-backend", "--moe-backend") or str(in_kernel_config)
+        self.vllm_per_token = self.method == "nvfp4_per_token" or "nvfp4_per_token" in str(self.options)
+        self._report_unread()
         if not self.flags_known and sglang.ONLINE_IGNORED in self.env:
             self.method = "nvfp4_online"
             report.note(f"{sglang.ONLINE_IGNORED} is set, so the sampler is taken to use nvfp4_online.")
         self.online = self.method in ("nvfp4_online", "nvfp4_per_token")
 
-    def side(self, *, nvfp4: bool, weights_only_label: bool, weights_known: bool, has_trainer: bool) -> Side:
+    @property
+    def format(self) -> str | None:
+        """The one that its flags ask for."""
+        return None if self.method in _AS_STORED else _FORMATS.get(str(self.method), self.method)
+
+    def side(
+        self, *, nvfp4: bool, checkpoint: Checkpoint | None, has_recipe: bool, has_trainer: bool
+    ) -> Side:
         side = Side(name="the sampler", expert_shards=self._expert_shards())
+        declaration, recorded = (checkpoint.declaration, checkpoint.recipe) if checkpoint else (None, None)
+        if self.plugin:
+            side.quantizers = self._through_plugin(recorded, declaration is not None)
+            return side
+        if self.format not in (None, "nvfp4"):
+            if not declaration and (self.format == "bf16" or "ignore" in self.options):
+                spares = Exclusions(map(str, self.options.get("ignore", [])), self.shapes).in_vllm
+                side.formats = {
+                    linear: str(self.format) if linear.megatron_path and not spares(linear) else "bf16"
+                    for linear in audited_linears(self.shapes)
+                }
+            return side
         if not (nvfp4 or self.online):
             return side
+        weights_only_label = bool(declaration and "W4A16_NVFP4" in declaration.expert_algorithms(self.shapes))
         activations = self._activations(weights_only_label)
         settings = {"activation scales": activations} if activations else {}
         if self.launch.env is not None and not (activations and activations.value == "bf16"):
@@ -53,20 +95,41 @@ class Sampler:
             )
             if self.method == "nvfp4_online":
                 self.report.warning("online-rounding", sglang.ONLINE_ROUNDING_WARNING)
-        elif not weights_known:
+        elif not (has_recipe or recorded):
             settings["weight blocks"] = Setting("1x16", "all that FlashInfer and miles' sync write")
         side.quantizers.append(settings)
         return side
 
+    def _through_plugin(self, recorded: Recipe | None, quantized: bool) -> list[Settings]:
+        """The plugin takes every setting from the checkpoint's recipe, and none from variables."""
+        if recorded:
+            quantizers = side_of_plan("", plan_model(recorded, self.shapes), self.shapes).quantizers
+            return [{key: each[key] for key in each if key != "backward pass"} for each in quantizers]
+        if quantized:
+            self.report.error(
+                "plugin-checkpoint",
+                f"--quantization {PLUGIN} reads its recipe from the checkpoint, and this one records none. "
+                "Serve what `megatron-nvfp4 export` wrote.",
+            )
+        else:
+            self.report.note("The serving plugin takes its recipe from the checkpoint, so give --checkpoint.")
+        return []
+
+    def _report_unread(self) -> None:
+        options = {key: value for key, value in self.options.items() if key != "ignore"}
+        understood = options in ({}, {"moe": {"activation": "nvfp4_per_token"}})
+        read = [flag for flag in engine_flags.READ if understood or flag != "--quantization-config"]
+        report_unread(self.launch, read, self.report)
+
     def _engine(self, command: str | None) -> str:
         if named := self.env.get(ENGINE_VARIABLE, "").lower():
-            if named not in _ENGINES:
+            if named not in ENGINES:
                 raise InputError(
-                    f"{self.launch.source}: {ENGINE_VARIABLE} is '{named}'. {suggest(named, _ENGINES)}"
+                    f"{self.launch.source}: {ENGINE_VARIABLE} is '{named}'. {suggest(named, ENGINES)}"
                 )
             return named
-        if command or self.launch.has(*_SGLANG_FLAGS, *_VLLM_FLAGS):
-            return command or ("vllm" if self.launch.has(*_VLLM_FLAGS) else "sglang")
+        if command or self.launch.has(*SGLANG_FLAGS, *VLLM_FLAGS):
+            return command or ("vllm" if self.launch.has(*VLLM_FLAGS) else "sglang")
         prefixes = {name.partition("_")[0] for name in self.env}
         if "SGLANG" not in prefixes and "VLLM" not in prefixes:
             self.report.note(f"The sampler is taken to be SGLang. For vLLM, add {ENGINE_VARIABLE}=vllm.")
@@ -78,7 +141,7 @@ class Sampler:
         if self.engine == "vllm":
             if not self.flags_known:
                 return None
-            if any("nvfp4_per_token" in word for word in self.launch.words):
+            if self.vllm_per_token:
                 return Setting("per_token", "nvfp4_per_token")
             override = """--quantization-config '{"moe": {"activation": "nvfp4_per_token"}}'"""
             value = "bf16" if weights_only_label else "per_tensor"
@@ -127,7 +190,7 @@ class Sampler:
 
     def _online_formats(self) -> Formats | None:
         if self.engine == "vllm":
-            spares, dense = Exclusions(self._vllm_ignore_list(), self.shapes).in_vllm, False
+            spares, dense = Exclusions(map(str, self.options.get("ignore", [])), self.shapes).in_vllm, False
         elif self.launch.env is None:
             return None
         else:
@@ -149,15 +212,6 @@ class Sampler:
             for linear in audited_linears(self.shapes)
         }
 
-    def _vllm_ignore_list(self) -> list[str]:
-        try:
-            return [
-                str(entry)
-                for entry in json.loads(self.launch.value("--quantization-config") or "{}").get("ignore", [])
-            ]
-        except (ValueError, AttributeError, TypeError):
-            raise InputError(f"{self.launch.source}: --quantization-config must be a JSON object.") from None
-
     def _expert_shards(self) -> Setting | None:
         if not self.flags_known:
             return None
@@ -165,18 +219,10 @@ class Sampler:
         gpus = launch.number("--tp-size", "--tp", "--tensor-parallel-size", "-tp", default=1)
         if self.engine == "vllm":
             gpus *= launch.number("--data-parallel-size", "-dp", default=1)
-            shards = 1 if launch.has("--enable-expert-parallel", "-ep") else gpus
+            shards = 1 if engine_flags.is_switched_on(launch, "--enable-expert-parallel", "-ep") else gpus
             return Setting(str(shards), f"{gpus} GPUs", {"1": "--enable-expert-parallel"})
         experts = launch.number("--ep-size", "--ep", "--expert-parallel-size", default=1)
         if launch.choice("--moe-a2a-backend") not in (None, "none"):
             experts = gpus
         shards = max(gpus // experts // launch.number("--moe-dp-size", default=1), 1)
         return Setting(str(shards), f"--tp-size {gpus}, --ep-size {experts}", {"1": f"--ep-size {gpus}"})
-
-
-def _engine_in_command(launch: Launch) -> str | None:
-    commands = {"sglang.launch_server": "sglang", "vllm.entrypoints.openai.api_server": "vllm"}
-    for word, following in zip(launch.words, [*launch.words[1:], ""], strict=False):
-        if word in commands or (word in _ENGINES and following == "serve"):
-            return commands.get(word, word)
-    return None

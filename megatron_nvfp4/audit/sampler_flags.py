@@ -2,7 +2,7 @@
 
 from megatron_nvfp4.audit.report import Report
 from megatron_nvfp4.audit.sampler import Sampler
-from megatron_nvfp4.audit.side import Formats, Side, describe_linears
+from megatron_nvfp4.audit.side import CHECKPOINT, Formats, Side, describe_linears
 from megatron_nvfp4.targets import flashinfer, sglang
 
 _PER_TOKEN_BACKENDS = {
@@ -11,7 +11,38 @@ _PER_TOKEN_BACKENDS = {
 }
 
 
+def check_method(sampler: Sampler, sides: list[Side], report: Report) -> None:
+    """`sides` ends with the sampler's own."""
+    asked = sampler.format
+    if (dtype := sampler.launch.choice("--dtype")) not in (None, "auto", "bfloat16", "bf16"):
+        report.warning("dtype", f"The sampler computes in {dtype}, not in BF16. Pass --dtype bfloat16.")
+    if asked not in (None, "bf16", "nvfp4", "mxfp8"):
+        report.warning(
+            "unread",
+            f"The sampler quantizes with {sampler.method}, and audit compares only the quantizers of NVFP4 "
+            "and MXFP8. Compare it with the trainer's yourself.",
+        )
+    if asked in (None, "bf16") or sides[-1].formats is not None:
+        return  # its layers are compared one by one
+    for side in sides:
+        known = side.formats is not None and {*side.formats.values()} <= {"bf16", "nvfp4", "mxfp8"}
+        # An engine may quantize a BF16 checkpoint as it loads.
+        if known and not side.uses(str(asked)) and not (side.name == CHECKPOINT and _is_plain(side)):
+            report.add(
+                "error" if sampler.flags_known else "warning",
+                "layer-map",
+                f"The sampler quantizes with {sampler.method}, but {side.name} has nothing in that format, "
+                "so they compute different functions. Take both sides' settings from `emit`.",
+            )
+
+
+def _is_plain(side: Side) -> bool:
+    return {*(side.formats or {}).values()} == {"bf16"}
+
+
 def check_nvfp4_backend(sampler: Sampler, report: Report) -> None:
+    if sampler.plugin or sampler.format not in (None, "nvfp4"):
+        return
     if sampler.engine == "vllm" and sampler.env.get(flashinfer.FOUR_OVER_SIX) == "1":
         report.add(
             "error" if sampler.env.get(flashinfer.USE_256) == "1" else "warning",
@@ -25,7 +56,7 @@ def check_nvfp4_backend(sampler: Sampler, report: Report) -> None:
         )
         return
     if sampler.engine == "vllm":
-        flag, per_token = "--moe-backend", any("nvfp4_per_token" in word for word in sampler.launch.words)
+        flag, per_token = "--moe-backend", sampler.vllm_per_token
     else:
         flag, per_token = (
             "--moe-runner-backend",
@@ -35,6 +66,11 @@ def check_nvfp4_backend(sampler: Sampler, report: Report) -> None:
     over_deepep = (
         sampler.backend == "flashinfer_cutedsl" and sampler.launch.choice("--moe-a2a-backend") == "deepep"
     )
+    if sampler.backend == "triton":
+        report.error(
+            "moe-backend", f"The engine's triton back end has no NVFP4 experts. Use {flag} {good[0]}."
+        )
+        return
     if not per_token or (sampler.backend in good and not over_deepep):
         return
     if sampler.backend != "auto":
@@ -76,7 +112,7 @@ def check_other_linears(sampler: Sampler, side: Side, formats: Formats, report: 
         if "activation scales" in quantizer
     ]
     others = [linear for linear, found in formats.items() if found == "nvfp4" and not linear.routed]
-    if others and "per_token" in scales and not sampler.online:
+    if others and "per_token" in scales and not (sampler.online or sampler.plugin):
         report.warning(
             "static-scale",
             "The sampler has per-token scales for routed experts only, and uses the checkpoint's fixed "

@@ -9,6 +9,8 @@ from megatron_nvfp4.models.shapes import Linear, ModelShapes
 from megatron_nvfp4.recipe import FourOverSix, Precision, PrecisionPlan
 from megatron_nvfp4.recipe.layer_selection import format_layers
 
+CHECKPOINT = "the checkpoint"
+
 type Formats = dict[Linear, str]
 type Operand = Literal["weight", "activation"]
 

@@ -3,13 +3,15 @@
 import base64
 from typing import Any
 
-from megatron_nvfp4.audit.frameworks import bf16_ends, is_miles
-from megatron_nvfp4.audit.launch import Launch
+from megatron_nvfp4.audit import engine_flags
+from megatron_nvfp4.audit.frameworks.miles import is_miles
+from megatron_nvfp4.audit.launch import Launch, bf16_ends
 from megatron_nvfp4.audit.precision_file import PrecisionFile
 from megatron_nvfp4.audit.report import Report
 from megatron_nvfp4.audit.side import Setting, Side, side_of_plan
 from megatron_nvfp4.audit.trainer_layers import TrainerLayers, match_layers
 from megatron_nvfp4.audit.trainer_quantizer import backward_setting, nvfp4_settings, report_ignored_attributes
+from megatron_nvfp4.audit.unread import report_unread
 from megatron_nvfp4.audit.variables import Variables
 from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.files.document import Document
@@ -36,6 +38,11 @@ _PRECISION_FLAGS = (
     _FILE_FLAG,
     *_COUNT_FLAGS,
 )
+_READ = (
+    *_PRECISION_FLAGS,
+    *("--fp4-recipe", "--fp8-recipe", "--fp4-param-gather", "--nvfp4-recipe", "--nvfp4-backend"),
+    *("--train-env-vars", "--runtime-env-json"),
+)
 
 
 def trainer_side(
@@ -45,6 +52,10 @@ def trainer_side(
     variables = None if launch.env is None else Variables(launch.env, report)
     if variables:
         variables.report_misspellings()
+    # One file may start both sides.
+    report_unread(launch, (*_READ, *engine_flags.READ), report)
+    if launch.has("--fp16"):
+        report.warning("dtype", "The trainer computes in FP16, and audit assumes BF16. Use --bf16.")
     if launch.set_after_import:
         report.error(
             "set-after-import",

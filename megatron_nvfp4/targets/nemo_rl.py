@@ -12,6 +12,7 @@ from megatron_nvfp4.targets.settings import Request, Settings
 
 TRAINER = "policy.megatron_cfg"
 ENGINE = "policy.generation.vllm_cfg"
+ENGINE_OPTIONS = "policy.generation.vllm_kwargs"
 PER_TOKEN_ROLLOUT = "policy.generation.nvfp4_pertoken_rollout.enabled"
 
 
@@ -60,6 +61,7 @@ def emit_nemo_rl(request: Request) -> Settings:
         f"{TRAINER}.expert_tensor_parallel_size": 1,
         "policy.generation.backend": "vllm",
         "policy.generation.colocated.enabled": True,
+        f"{ENGINE_OPTIONS}.moe_backend": "auto",  # NeMo-RL's Qwen3 configs say triton, which has no NVFP4
         **{f"{ENGINE}.{kind}_parallel_size": 1 for kind in ("tensor", "pipeline", "expert")},
         # Ray's workers get their variables from the config.
         **{f"{TRAINER}.env_vars.{name}": value for name, value in trainer_env.items()},

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from megatron_nvfp4 import InputError
 from megatron_nvfp4.audit.frameworks import sampler_launch, trainer_launch
-from tests.targets.cases import launch_from
+from tests.targets.cases import deep_model, launch_from
 
 A, B = AUDITED = ("NVTE_NVFP4_4OVER6", "NVTE_USE_FAST_MATH")
 NAMES = st.sampled_from([A, B, "X", "Xa"])
@@ -103,7 +103,7 @@ CONTENTS = NOISE | (st.binary() | st.text().map(str.encode)).map(lambda raw: raw
 def test_any_file_is_read_or_refused(folder, content, name):
     try:
         launch = launch_from(folder, content, name)
-        sides = [launch, trainer_launch(launch), sampler_launch(launch, 48)]
+        sides = [launch, trainer_launch(launch), sampler_launch(launch, deep_model())]
     except InputError:
         return
     for side in sides:

@@ -3,18 +3,18 @@
 import json
 import re
 import shlex
-from collections.abc import Iterator
-from functools import reduce
 from pathlib import Path
-from typing import Any
 
 from megatron_nvfp4.audit.launch import Launch, Role
+from megatron_nvfp4.audit.launch_files.config_files import (
+    FRAMEWORK_KEYS,
+    follow_config_flags,
+    framework_overrides,
+)
 from megatron_nvfp4.audit.launch_files.python_script import read_python_script
 from megatron_nvfp4.audit.launch_files.shell_script import read_shell
 from megatron_nvfp4.audit.shell.syntax import MAX_BYTES
 from megatron_nvfp4.errors import InputError
-from megatron_nvfp4.files.document import Document
-from megatron_nvfp4.files.settings import MAX_CHAIN
 from megatron_nvfp4.files.text import read_text
 from megatron_nvfp4.files.yaml import read_yaml
 
@@ -31,6 +31,7 @@ def read_launch(path: Path | None, flags: str | None, role: Role | None = None) 
     if words and not any(word.startswith("-") or "=" in word for word in words):
         raise InputError(f"{flags!r} holds no flags. A file belongs in --trainer-env or --rollout-env.")
     launch.words += words
+    follow_config_flags(launch, role)
     return launch
 
 
@@ -41,37 +42,14 @@ def _read_file(path: Path, role: Role | None) -> Launch:
         read_python_script(text, launch)
     elif re.match(r'\s*\{\s*(["}]|$|\S+:)', text):
         _read_json(text, launch)
-    elif re.search(r"^(policy|defaults):", text, re.MULTILINE) and "<<" not in text.replace("<<:", ""):
+    elif re.search(rf"^({'|'.join(FRAMEWORK_KEYS)}):", text, re.MULTILINE) and "<<" not in text.replace(
+        "<<:", ""
+    ):
         launch.env = {}
-        launch.words = list(_overrides(_nemo_config(path, []).data, ""))
+        launch.words = framework_overrides(read_yaml(path, allow_blank_values=True), path.parent, launch)
     else:
         read_shell(text, launch, role)
     return launch
-
-
-def _nemo_config(path: Path, seen: list[Path]) -> Document:
-    """With what it inherits through `defaults`."""
-    if len(seen) >= MAX_CHAIN:
-        raise InputError(
-            f"{seen[0]} inherits from more than {MAX_CHAIN} files, or from itself. Check 'defaults'."
-        )
-    seen.append(path)
-    document = read_yaml(path, allow_blank_values=True)
-    parents = document.data.get("defaults") or []
-    bases = [
-        _nemo_config(path.parent / str(name), seen)
-        for name in (parents if isinstance(parents, list) else [parents])
-    ]
-    return reduce(Document.merged, [*bases, document])
-
-
-def _overrides(content: Any, key: str) -> Iterator[str]:
-    """A NeMo-RL config, as the overrides that would set the same keys."""
-    if isinstance(content, dict):
-        for name, value in content.items():
-            yield from _overrides(value, f"{key}.{name}".lstrip("."))
-    elif content is not None:
-        yield f"{key}={content}"
 
 
 def _read_json(text: str, launch: Launch) -> None:

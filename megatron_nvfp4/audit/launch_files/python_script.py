@@ -4,7 +4,7 @@ import ast
 import warnings
 from collections.abc import Iterator
 
-from megatron_nvfp4.audit.launch import RELEVANT_VARIABLE, Launch
+from megatron_nvfp4.audit.launch import AUDITED_FLAG, RELEVANT_VARIABLE, Launch
 from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.targets.transformer_engine import FIELD_VARIABLES
 
@@ -37,7 +37,26 @@ def read_python_script(text: str, launch: Launch) -> None:
         if late and name in FIELD_VARIABLES.values():
             launch.set_after_import.append(f"{name} (line {key.lineno})")
         else:
+            if launch.env.setdefault(name, constants[value]) != constants[value]:
+                launch.doubts.append(
+                    f"{launch.source}:{key.lineno} gives {name} another value, and audit does not follow "
+                    "Python's conditions. The last was audited. Keep one."
+                )
             launch.env[name] = constants[value]
+    texts = [node for node in ast.walk(tree) if isinstance(node, ast.Constant) and type(node.value) is str]
+    names = {key for key, _, _ in assignments}
+    for pattern, what, remedy in (
+        (AUDITED_FLAG, "the flag", "Give the flags in --trainer-args or --rollout-args."),
+        (RELEVANT_VARIABLE, "the variable", "Audit the output of `env` from inside the job."),
+    ):
+        for node in (node for node in texts if node not in names):
+            if match := pattern.search(str(node.value)):
+                name = str(node.value)[match.start() :].split()[0][:80]
+                launch.doubts.append(
+                    f"{launch.source}:{node.lineno} uses {what} {name} in a way that audit does not follow. "
+                    f"{remedy}"
+                )
+                break
 
 
 def _imports_transformer_engine(node: ast.stmt) -> bool:

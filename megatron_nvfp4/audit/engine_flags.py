@@ -1,0 +1,77 @@
+"""The engines' flags that audit reads, and the other ways to write them."""
+
+import json
+from dataclasses import replace
+from typing import Any
+
+from megatron_nvfp4.audit.launch import Launch, flag_name
+from megatron_nvfp4.errors import InputError
+
+ENGINES = ("sglang", "vllm")
+SGLANG_FLAGS = ("--moe-runner-backend", "--tp-size", "--tp", "--ep-size", "--model-path")
+VLLM_FLAGS = ("--moe-backend", "--quantization-config", "--enable-expert-parallel", "--kernel-config")
+COMMON_FLAGS = ("--quantization", "--kv-cache-dtype", "--tensor-parallel-size", "--dtype")
+READ = (
+    *SGLANG_FLAGS,
+    *VLLM_FLAGS,
+    *COMMON_FLAGS,
+    "--ep",
+    "--expert-parallel-size",
+    "--data-parallel-size",
+    "--moe-dp-size",
+    "--moe-a2a-backend",
+    "--disable-shared-experts-fusion",
+    "--enforce-shared-experts-fusion",
+    "--enable-waterfill",
+)
+_MODULES = {"sglang.launch_server": "sglang", "vllm.entrypoints.openai.api_server": "vllm"}
+_WHOLE_NAMES = ("--model", "--")
+
+
+def engine_in_command(launch: Launch) -> str | None:
+    for word, following in zip(launch.words, [*launch.words[1:], ""], strict=False):
+        program = word.rpartition("/")[2]
+        if word in _MODULES or (program in ENGINES and following == "serve"):
+            return _MODULES.get(word, program)
+    return None
+
+
+def in_full(launch: Launch) -> Launch:
+    """Both engines take any unambiguous start of a flag's name."""
+    words = ["--quantization" if word == "-q" else word for word in launch.words]
+    for index, word in enumerate(words):
+        name = flag_name(word) or ""
+        if name.startswith("--") and name not in (*READ, *_WHOLE_NAMES):
+            meant = [flag for flag in READ if flag.startswith(name)]
+            if len(meant) == 1 or (meant and name in "--quantization"):
+                words[index] = min(meant, key=len) + word[len(name) :]
+    return replace(launch, words=words)
+
+
+def is_switched_on(launch: Launch, *flags: str) -> bool:
+    """vLLM undoes a switch with `--no-`."""
+    negated = [f"--no-{flag[2:]}" for flag in flags]
+    names = map(flag_name, reversed(launch.words))
+    return next((name for name in names if name in (*flags, *negated)), None) in flags
+
+
+def json_option(launch: Launch, flag: str) -> dict[str, Any]:
+    """vLLM takes a JSON object, or `--flag.key.inner value` for each of its entries."""
+    content: Any = {}
+    try:
+        for word, following in zip(launch.words, [*launch.words[1:], ""], strict=False):
+            name, equals, value = word.partition("=")
+            start, *keys = name.split(".")
+            if keys and flag_name(start) == flag:
+                value, inner = value if equals else following, content
+                for key in keys[:-1]:
+                    inner = inner.setdefault(key, {})
+                listed = value.split(",") if name.endswith("+") else None
+                is_json = value.startswith(("[", "{"))
+                inner[keys[-1].rstrip("+")] = listed or (json.loads(value) if is_json else value)
+        content = content or json.loads(launch.literal(flag) or "{}")
+    except (ValueError, TypeError, AttributeError, RecursionError):
+        content = None
+    if not isinstance(content, dict) or not isinstance(content.get("ignore", []), list):
+        raise InputError(f"{launch.source}: {flag} must be a JSON object, written out in full.")
+    return content
