@@ -81,9 +81,9 @@ def interpreting():
     def fused(_, a, b, c):
         return handle((a.data.astype(np.float64) * b.data + c.data).astype(np.float32), tl.float32)
 
-    def assembly(text, _, operands, *__):
-        a, b, c = np.broadcast_arrays(*(operand.handle.data for operand in operands))
-        return _tensor(_INSTRUCTIONS[text.split()[0]](a.copy(), b.copy(), c.copy()), tl.uint32)
+    def assembly(text, _, operands, kind, *__):
+        arrays = np.broadcast_arrays(*(operand.handle.data for operand in operands))
+        return _tensor(_INSTRUCTIONS[text.split()[0]](*(array.copy() for array in arrays)), kind)
 
     def call(self, *args, **options):
         # The interpreter patches the whole language again on every call, which takes most of its time.
@@ -181,4 +181,8 @@ def _permute_bytes(low, high, selector):
     return sum((both >> 8 * (selector >> 4 * i & 7) & 0xFF) << 8 * i for i in range(4)).astype(np.uint32)
 
 
-_INSTRUCTIONS = {"fma.rn.bf16x2": _multiply_add_pairs, "prmt.b32": _permute_bytes}
+_INSTRUCTIONS = {
+    "fma.rn.bf16x2": _multiply_add_pairs,
+    "prmt.b32": _permute_bytes,
+    "rcp.approx.ftz.f32": np.reciprocal,
+}

@@ -84,6 +84,27 @@ def test_swiglu_has_the_bits_of_a_compiled_one_like_megatrons():
     assert same_bits(weighted_swiglu(hidden, probs), compiled(hidden, probs))
 
 
+def test_division_without_a_branch_rounds_correctly_for_every_significand():
+    import triton
+    import triton.language as tl
+
+    from megatron_nvfp4.numerics.kernels.gpu import division
+
+    @triton.jit
+    def divide(numbers, out, SIZE: tl.constexpr):
+        at = tl.program_id(0) * 128 + tl.arange(0, 128)
+        x = tl.load(numbers + at)
+        tl.store(out + at, division.reciprocal(x))
+        tl.store(out + SIZE + at, division.quotient(x, 6.0, 1 / 6))
+        tl.store(out + 2 * SIZE + at, division.quotient(1536.0, x, division.reciprocal(x)))
+        tl.store(out + 3 * SIZE + at, division.quotient(2688.0, x, division.reciprocal(x)))
+
+    x = 1 + torch.arange(1 << 23, device="cuda", dtype=torch.float64) / (1 << 23)
+    out = torch.empty(4, len(x), device="cuda")
+    divide[(len(x) // 128,)](x.float(), out, len(x), enable_fp_fusion=False)
+    assert (out != torch.stack([1 / x, x / 6, 1536 / x, 2688 / x]).float()).sum(1).tolist() == [0] * 4
+
+
 def test_past_two_to_the_31_elements():
     if torch.cuda.mem_get_info()[0] < 40 << 30:
         pytest.skip("needs 40 GiB of free GPU memory")

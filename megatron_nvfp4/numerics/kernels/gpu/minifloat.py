@@ -97,6 +97,22 @@ def pick_bytes(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.tenso
 
 
 @triton.jit
+def pair_of(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """Of two float32 numbers that BF16 holds exactly."""
+    return pick_bytes(bits_of(low), bits_of(high), tl.full(low.shape, 0x7632, tl.uint32))
+
+
+@triton.jit
+def e2m1_word(pairs: tl.tuple, first: tl.constexpr) -> tl.tensor:
+    """The codes of eight rounded magnitudes. Pair `first + j` holds those for nibbles j and j + 4."""
+    # As in `e2m1_nibble`; the codes land in bits 6 to 8 of each half.
+    codes: tl.tuple = ()
+    for j in tl.static_range(4):
+        codes += (times_power_of_two(pairs[first + j], -126),)
+    return ((codes[0] + codes[1] * 16) >> 6) + codes[2] * 4 + codes[3] * 64
+
+
+@triton.jit
 def e2m1_pair(word: tl.tensor, index: tl.tensor) -> tl.tensor:
     """The two codes in byte `index` of a word."""
     nibbles = (pick_bytes(word, tl.zeros_like(word), 0x4440 + index) * 0x1001) & 0x000F000F
