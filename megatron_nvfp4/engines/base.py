@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -10,6 +11,9 @@ from megatron_nvfp4.errors import RunError
 from megatron_nvfp4.models.shapes import ModelShapes
 from megatron_nvfp4.packing.buckets import Bucket, FilledBucket
 from megatron_nvfp4.recipe import PrecisionPlan
+
+if TYPE_CHECKING:
+    from megatron_nvfp4.engines.plugin import Plugin
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,9 @@ class LogprobCheck:
 
 class Engine(ABC):
     """Every step must end by itself, under a timeout of its own."""
+
+    plugin: "Plugin | None" = None
+    """Set by a `connect` that names the `digest` check. Weights then go through it, and not to `send`."""
 
     @abstractmethod
     def senders(self, index: int, engines: int, ranks: int) -> Sequence[int]:

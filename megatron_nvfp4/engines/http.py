@@ -1,9 +1,11 @@
 """Talks to an engine's HTTP server. The key stays in here: no message or attribute shows it."""
 
 import os
+import socket
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from typing import Any
 
 import httpx
@@ -12,6 +14,10 @@ from megatron_nvfp4.errors import InputError, RunError
 from megatron_nvfp4.targets.engine import KEY_VARIABLE
 
 _LONGEST_QUOTE = 400
+# Lets httpx report a connection that never opened, which is not silence.
+_GRACE_SECONDS = 0.25
+# Every other route answers in JSON.
+_PLAIN_ROUTES = ("health", "flush_cache")
 
 
 class Refusal(RunError):
@@ -49,6 +55,29 @@ class Server:
     def post(self, route: str, body: dict[str, Any] | None = None, timeout: float | None = None) -> Any:
         return self._request("POST", route, body or {}, timeout)
 
+    @contextmanager
+    def reading(self, what: str) -> Iterator[None]:
+        """Around code that takes an answer apart, which may lack fields or have them in other types."""
+        try:
+            yield
+        except (InputError, RunError):
+            raise
+        except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+            fault = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+            raise RunError(
+                f"{self.name} gave an answer to {what} that cannot be read: {self._quote(fault)}. Check "
+                "that the URL is the engine's own, and that its release is a supported one."
+            ) from None
+
+    def listen(self) -> socket.socket:
+        """On the one address by which this machine reaches the server."""
+        family, kind, _, _, target = socket.getaddrinfo(
+            self.address.host, self.address.port or 80, type=socket.SOCK_DGRAM
+        )[0]
+        with socket.socket(family, kind) as route:
+            route.connect(target)  # sends nothing
+            return socket.create_server((route.getsockname()[0], 0), family=family)
+
     def together(self, what: str, *steps: Callable[[], Any]) -> Sequence[Any]:
         """Runs a request and our side of the transfer that it starts. Either may block if the other fails."""
         futures = [in_background(step) for step in steps]
@@ -66,11 +95,13 @@ class Server:
     def _request(self, method: str, route: str, body: dict[str, Any] | None, timeout: float | None) -> Any:
         timeout = timeout or self.timeout
         request = in_background(lambda: self._client.request(method, route, json=body, timeout=timeout))
-        if request not in wait([request, self._interruption], return_when="FIRST_COMPLETED").done:
+        # httpx limits each read, so an answer that trickles would never time out.
+        done = wait([request, self._interruption], timeout + _GRACE_SECONDS, "FIRST_COMPLETED").done
+        if done and request not in done:
             raise RunError(f"Stopped waiting for {self.name} to answer /{route}.")
         try:
-            response = request.result()
-        except httpx.ReadTimeout:
+            response = request.result(0)
+        except (httpx.ReadTimeout, TimeoutError):
             raise Silence(f"{self.name} did not answer /{route} within {timeout:g} s. See its log.") from None
         except httpx.HTTPError as error:
             raise RunError(
@@ -86,6 +117,11 @@ class Server:
             answer = response.json()
         except ValueError:
             answer = response.text
+        if response.is_success and not isinstance(answer, dict | list) and route not in _PLAIN_ROUTES:
+            raise RunError(
+                f"{self.name} answered /{route} with something other than the engine's JSON: "
+                f"{self._quote(repr(response.text))}. Check that no proxy or other server has that address."
+            )
         if not response.is_success or (isinstance(answer, dict) and answer.get("success") is False):
             said = answer.get("message", answer) if isinstance(answer, dict) else answer
             raise Refusal(

@@ -3,9 +3,9 @@
 The sender makes a ticket, which travels as JSON in a request to the engine. The engine fetches by it.
 """
 
-import base64
 import ctypes
 import os
+import time
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron_nvfp4.errors import RunError
+
 type Ticket = dict[str, Any]
 # Of the requests that the sync makes of the serving plugin.
 PROTOCOL_VERSION = 1
+_SECONDS_BETWEEN_LOOKS = 0.05
 
 
 class PeerGroup:
@@ -50,24 +53,22 @@ class PeerGroup:
         self._group = None
 
 
-def inline_ticket(parcel: Tensor) -> Ticket:
-    return {"inline": base64.b64encode(parcel.cpu().numpy().data).decode()}
-
-
 def shared_memory_ticket(parcel: Tensor) -> Ticket:
     """For one reader on the same GPU, through CUDA IPC. The parcel must be a whole allocation."""
     _, *handles = parcel.untyped_storage()._share_cuda_()
-    return {"shared": [part.hex() if isinstance(part, bytes) else part for part in handles]}
+    shared = [part.hex() if isinstance(part, bytes) else part for part in handles]
+    return {"shared": shared, "size": len(parcel)}
 
 
-def file_ticket(parcel: Tensor, path: Path) -> Ticket:
+def file_ticket(parcel: Tensor, path: Path, patience: float) -> Ticket:
+    """The reader waits up to `patience` seconds for the file, since its folder may be a distant mirror."""
     partial = path.with_suffix(".partial")
     with partial.open("wb") as file:
         file.write(parcel.cpu().numpy().data)
         file.flush()
         os.fsync(file.fileno())  # or another machine may read less than was written
     partial.rename(path)
-    return {"file": str(path)}
+    return {"file": str(path), "size": len(parcel), "patience": patience}
 
 
 def group_ticket(parcel: Tensor, sender: int) -> Ticket:
@@ -85,9 +86,12 @@ def fetch(ticket: Ticket, device: torch.device, group: PeerGroup | None) -> Tens
         parcel = torch.empty(0, dtype=torch.uint8, device=device).set_(storage).clone()
         torch.cuda.current_stream(device).synchronize()
         return parcel
-    if "file" in ticket:
-        return torch.from_numpy(np.fromfile(ticket["file"], np.uint8)).to(device)
-    return torch.frombuffer(bytearray(base64.b64decode(ticket["inline"])), dtype=torch.uint8).to(device)
+    path, deadline = Path(ticket["file"]), time.monotonic() + ticket["patience"]
+    while not (path.is_file() and path.stat().st_size >= ticket["size"]):
+        if time.monotonic() > deadline:
+            raise RunError(f"{path} did not reach the engine. It must see that folder under the same path.")
+        time.sleep(_SECONDS_BETWEEN_LOOKS)
+    return torch.from_numpy(np.fromfile(path, np.uint8)).to(device)
 
 
 def whereabouts(device: torch.device) -> dict[str, Any]:

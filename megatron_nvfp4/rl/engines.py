@@ -50,5 +50,7 @@ def connect_sampler(
         bucket_bytes=settings.bucket_mib * 2**20,
         staging_bytes=settings.staging_mib * 2**20,
         timeout=settings.timeout_seconds,
+        delta=settings.delta,
+        base=settings.base,
     )
     return sampler, sync

@@ -74,10 +74,9 @@ class Receiver:
             "whereabouts": whereabouts(self._holdings.device),
         }
 
-    def join(self, host: str, port: int, senders: int, size: int, timeout: float) -> None:
+    def join(self, host: str, port: int, senders: int, size: int, on_gpu: bool, timeout: float) -> None:
         self.leave()
         store = dist.TCPStore(host, port, timeout=timedelta(seconds=timeout))
-        on_gpu = self._holdings.device.type == "cuda"
         self._group = PeerGroup(store, senders + self._host.rank, size, on_gpu, timeout)
 
     def leave(self) -> None:
@@ -98,13 +97,20 @@ class Receiver:
     def receive(self, update: str, tickets: list[list[Ticket]], write: bool) -> None:
         """`tickets` has a list for each rank. With `write` the engine is paused, and nothing waits."""
         self._require(update)
-        # All are fetched before any is opened, so that a damaged one leaves no sender waiting.
-        parcels = [fetch(ticket, self._holdings.device, self._group) for ticket in tickets[self._host.rank]]
-        for item in (item for parcel in parcels for item in unwrap(parcel)):
-            self._holdings.require_known(item.window)
-            self._waiting.append(item)
-        if write:
-            self._write()
+        failure = None
+        for ticket in tickets[self._host.rank]:
+            parcel = fetch(ticket, self._holdings.device, self._group)
+            try:
+                for item in unwrap(parcel):
+                    self._holdings.require_known(item.window)
+                    self._waiting.append(item)
+                if write and not failure:
+                    self._write()
+            except RunError as error:
+                failure = failure or error  # the rest are still fetched, or their senders would wait
+        if failure:
+            self._start(None)
+            raise failure
 
     def commit(self, update: str, base: str | None) -> dict[str, Any]:
         """Without a `base` to differ from, every byte must have come."""

@@ -19,19 +19,27 @@ _HEARTBEAT_SECONDS = 0.5
 class Ranks:
     """Has process groups of its own: the job's may wait half an hour for a rank that has died."""
 
-    def __init__(self, receivers: set[int], device: torch.device, timeout: float) -> None:
+    def __init__(self, device: torch.device, timeout: float) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self.receiving = self.rank in receivers | {ROOT}
+        self.receiving = self.rank == ROOT
+        self._backend = "nccl" if device.type == "cuda" else "gloo"
         self._timeout = timedelta(seconds=timeout)
         self._control = self._data = self._receivers = None
         if self.size > 1:
-            backend = "nccl" if device.type == "cuda" else "gloo"
             with self._talking():
                 self._control = dist.new_group(backend="gloo", timeout=self._timeout)
-                self._data = dist.new_group(backend=backend, timeout=self._timeout)
-                if receivers - {ROOT}:
-                    group = dist.new_group(sorted(receivers | {ROOT}), backend=backend, timeout=self._timeout)
-                    self._receivers = group if self.receiving else None
+                self._data = dist.new_group(backend=self._backend, timeout=self._timeout)
+
+    def choose_receivers(self, receivers: set[int]) -> None:
+        """The ranks that `share` reaches."""
+        if self._receivers is not None:
+            dist.destroy_process_group(self._receivers)
+        self.receiving, self._receivers = self.rank in receivers | {ROOT}, None
+        if receivers - {ROOT}:
+            with self._talking():
+                members = sorted(receivers | {ROOT})
+                group = dist.new_group(members, backend=self._backend, timeout=self._timeout)
+                self._receivers = group if self.receiving else None
 
     def attempt[T](self, action: Callable[[], T]) -> T:
         """Runs work that involves no other rank, and raises on every rank if it failed on any."""

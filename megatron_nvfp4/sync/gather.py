@@ -2,23 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
-from itertools import batched
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from megatron_nvfp4.errors import Diverged
-from megatron_nvfp4.models.shapes import EXPERT
 from megatron_nvfp4.numerics import NVFP4, operators
 from megatron_nvfp4.packing.buckets import Bucket, FilledBucket, PackedWeight, buffer_sizes
 from megatron_nvfp4.packing.modelopt import INPUT_SCALE, outer_scale, stored_fields
 from megatron_nvfp4.packing.rows import megatron_rows
 from megatron_nvfp4.sync.collectives import ROOT, Ranks
+from megatron_nvfp4.sync.survey import Survey
 from megatron_nvfp4.trainer.shards import Shard
 
-_MATRICES_A_CALL = 1024
 _ALIGNMENT = 16
 
 # A shard's values in a stack; or its codes and its block scales, as bytes.
@@ -26,15 +22,13 @@ _Piece = Sequence[Tensor]
 
 
 class Packer:
-    def __init__(self, shards: Sequence[Shard], buckets: Sequence[Bucket], ranks: Ranks, budget: int) -> None:
+    def __init__(self, survey: Survey, buckets: Sequence[Bucket], ranks: Ranks, budget: int) -> None:
         self._ranks, self._buckets = ranks, buckets
-        self._device = shards[0].tensors[0].device
-        self._blocks = [block for bucket in buckets for block in bucket.blocks]
-        self._owned = _owned_tensors(shards, self._blocks, ranks.rank)
-        self._alike = _by_shape(self._owned, self._device)
-        ceilings = [getattr(block.format, "ceiling", 1) for block in self._blocks for _ in block.matrices]
+        self._device, self._amax = survey.device, survey.amax
+        blocks = [block for bucket in buckets for block in bucket.blocks]
+        self._owned = {block: survey.tensors(block) for block in blocks if ranks.rank in block.owners}
+        ceilings = [getattr(block.format, "ceiling", 1) for block in blocks for _ in block.matrices]
         self._ceilings = torch.tensor(ceilings, dtype=torch.float32, device=self._device)
-        self._amax, self._outer = torch.zeros_like(self._ceilings), torch.zeros_like(self._ceilings)
 
         sizes = buffer_sizes(buckets, budget)
         self.buffers = len(sizes)
@@ -48,19 +42,11 @@ class Packer:
         sizes = [sum(self._message_sizes(bucket).values()) for bucket in buckets]
         self._mail = self._empty(max(sizes))
 
-    def survey(self) -> None:
-        """Finds every matrix's amax over all its shards. This is also where NaN and Inf are refused."""
-        self._ranks.attempt(self._find_local_amaxes)
-        # Magnitudes order like their bits, and there NaN is the largest; a float maximum may drop it.
-        self._ranks.maximum(self._amax.view(torch.int32))
+    def prefill(self) -> None:
+        """After the survey: fills every buffer once."""
         self._outer = outer_scale(self._amax, self._ceilings)
-        if broken := (~self._amax.isfinite()).nonzero()[:1].tolist():
-            block = next(block for block in self._blocks if broken[0][0] in block.matrices)
-            expert = (block.weight.experts or [0])[block.matrices.index(broken[0][0])]
-            raise Diverged(
-                f"{' or '.join(block.parts).replace(EXPERT, str(expert))} holds NaN or Inf, so no weights "
-                "were sent. Training has diverged: go back to a checkpoint."
-            )
+        for index in range(self.buffers):
+            self.fill(index)
 
     def fill(self, index: int) -> None:
         """All ranks call this together, once the bucket's buffer is free."""
@@ -76,12 +62,6 @@ class Packer:
             self._ranks.settle()
         if self._ranks.receiving:
             self._ranks.share(self.filled[index].data)
-
-    def _find_local_amaxes(self) -> None:
-        self._amax.zero_()
-        for places, tensors in self._alike:
-            matrices = tensors if tensors[0].ndim == 2 else [tensor[None] for tensor in tensors]
-            self._amax.index_copy_(0, places, operators.matrix_amax(matrices).abs())
 
     def _post(self, pieces: dict[tuple[PackedWeight, int], _Piece]) -> None:
         for (block, _), piece in pieces.items():
@@ -156,34 +136,6 @@ class Packer:
 
     def _empty(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device=self._device)
-
-
-def _owned_tensors(
-    shards: Sequence[Shard], blocks: Sequence[PackedWeight], rank: int
-) -> dict[PackedWeight, list[Tensor]]:
-    """The parameters themselves: DDP moves their data into its own buffers."""
-    held = {replace(shard.weight, experts=None): shard for shard in shards}
-    owned: dict[PackedWeight, list[Tensor]] = {}
-    for block in blocks:
-        if rank in block.owners:
-            shard = held[replace(block.weight, experts=None)]
-            first = (block.weight.experts or [0])[0] - (shard.weight.experts or [0])[0]
-            owned[block] = [*shard.tensors[first : first + len(block.matrices)]]
-    return owned
-
-
-def _by_shape(
-    owned: dict[PackedWeight, list[Tensor]], device: torch.device
-) -> list[tuple[Tensor, list[Tensor]]]:
-    """One kernel launch serves many matrices of one shape."""
-    alike: dict[tuple[int, ...], list[tuple[int, Tensor]]] = defaultdict(list)
-    for block, tensors in owned.items():
-        alike[block.shard_shape] += zip(block.matrices, tensors, strict=True)
-    return [
-        (torch.tensor([place for place, _ in batch], device=device), [tensor for _, tensor in batch])
-        for pairs in alike.values()
-        for batch in batched(pairs, _MATRICES_A_CALL)
-    ]
 
 
 def _piece_shapes(block: PackedWeight) -> list[tuple[torch.dtype, torch.Size]]:

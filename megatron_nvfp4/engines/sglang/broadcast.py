@@ -1,6 +1,5 @@
 """Weights by broadcast: every rank of the server receives every bucket."""
 
-import socket
 import uuid
 from concurrent.futures import wait
 from contextlib import suppress
@@ -71,7 +70,7 @@ class Broadcast(Transport):
 
     def _form_group(self) -> None:
         self._name = f"megatron-nvfp4-{uuid.uuid4().hex[:12]}"
-        listener = _listen_towards(self._server)
+        listener = self._server.listen()
         host, port = listener.getsockname()[:2]
         name, size, descriptor = self._name, 1 + self._ranks, listener.detach()
         request = {
@@ -105,13 +104,3 @@ class Broadcast(Transport):
             return joined.result()
 
         [self._group] = self._server.together("Forming a process group with", joined_unless_refused)
-
-
-def _listen_towards(server: Server) -> socket.socket:
-    """On the one address by which this machine reaches the server."""
-    family, kind, _, _, target = socket.getaddrinfo(
-        server.address.host, server.address.port or 80, type=socket.SOCK_DGRAM
-    )[0]
-    with socket.socket(family, kind) as route:
-        route.connect(target)  # sends nothing
-        return socket.create_server((route.getsockname()[0], 0), family=family)

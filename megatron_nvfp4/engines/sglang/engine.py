@@ -1,5 +1,6 @@
 """SGLang's server: pause, load, check, set the version, resume."""
 
+import json
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -7,14 +8,17 @@ from typing import Any
 
 from megatron_nvfp4.engines.base import LogprobCheck, Manifest
 from megatron_nvfp4.engines.http import Server, Silence
+from megatron_nvfp4.engines.plugin import Plugin
 from megatron_nvfp4.engines.remote import CLEANUP_SECONDS, PROBE_TOLERANCE, RemoteEngine, choose
 from megatron_nvfp4.engines.sglang.broadcast import Broadcast
-from megatron_nvfp4.engines.sglang.checks import Checksums, checksums_reproducible, require_same_model
+from megatron_nvfp4.engines.sglang.checks import read_settings, require_same_model
+from megatron_nvfp4.engines.sglang.checksums import ChangedChecksums, Checksums, checksums_reproducible
 from megatron_nvfp4.engines.sglang.disk import Disk
-from megatron_nvfp4.engines.sglang.tensors import Tensors
+from megatron_nvfp4.engines.sglang.tensors import Tensors, shares_our_gpu
 from megatron_nvfp4.engines.sglang.transport import Transport, pause
-from megatron_nvfp4.errors import InputError
+from megatron_nvfp4.errors import InputError, RunError
 from megatron_nvfp4.packing.buckets import FilledBucket
+from megatron_nvfp4.targets.engine import PLUGIN
 
 
 class SGLangEngine(RemoteEngine):
@@ -23,9 +27,11 @@ class SGLangEngine(RemoteEngine):
     The key comes from MEGATRON_NVFP4_ENGINE_KEY.
 
     Args:
-        transport: `broadcast` to other GPUs; `tensors` to a server on the sender's GPU; or `disk`.
+        transport: `broadcast` to other GPUs; `tensors` to a server on the sender's GPU; or `disk`. `auto`
+            chooses one of the first two. With the serving plugin, each pair of ranks makes that choice.
         folder: for `disk`, one that the server sees under the same path.
-        check: `checksum`, `probe` or `none`. `auto` takes checksums where they can be reproduced.
+        check: `digest`, `checksum`, `probe` or `none`. `auto` takes the first that the server allows.
+            Only `digest`, which needs the serving plugin, sends differences.
         probe_tolerance: the largest mean absolute logprob gap that passes, in nats.
         sender: the trainer rank that drives this engine. Left out, engines are spread evenly.
         timeout: seconds for each request or transfer.
@@ -36,7 +42,7 @@ class SGLangEngine(RemoteEngine):
         self,
         url: str,
         *,
-        transport: str = "broadcast",
+        transport: str = "auto",
         folder: str | os.PathLike[str] | None = None,
         check: str = "auto",
         probe_tolerance: float = PROBE_TOLERANCE,
@@ -45,27 +51,50 @@ class SGLangEngine(RemoteEngine):
         start_timeout: float = 1800,
     ) -> None:
         super().__init__(Server("SGLang", url, timeout), sender, probe_tolerance, start_timeout)
-        self._asked = self._check = choose("check", check, ("auto", "checksum", "probe", "none"))
-        self._transport: Transport
-        if choose("transport", transport, ("broadcast", "tensors", "disk")) != "disk":
-            self._transport = (Broadcast if transport == "broadcast" else Tensors)(self._server)
-        elif folder is None:
-            raise InputError("The disk transport needs a folder that the server can read.")
-        else:
-            self._transport = Disk(self._server, Path(folder).expanduser().resolve())
-        self._checksums: Checksums | None = None
+        self._asked = self._check = choose("check", check, ("auto", "digest", "checksum", "probe", "none"))
+        self._way = choose("transport", transport, ("auto", "broadcast", "tensors", "disk"))
+        self._folder = None
+        self._transport: Transport = (Tensors if transport == "tensors" else Broadcast)(self._server)
+        if transport == "disk":
+            if folder is None:
+                raise InputError("The disk transport needs a folder that the server can read.")
+            self._folder = Path(folder).expanduser().resolve()
+            self._transport = Disk(self._server, self._folder)
+        self._checksums: Checksums | ChangedChecksums | None = None
 
     def connect(self, manifest: Manifest) -> str:
-        settings = self._server.get("server_info")
+        settings = read_settings(self._server)
+        has_plugin = settings.get("quantization") == PLUGIN
+        self.plugin = self._checksums = None
+        if has_plugin and self._asked in ("auto", "digest"):
+            self.plugin = Plugin(self._server, self._ask_plugin, self._folder)
+            self.plugin.connect(manifest)
+            self._check = "digest"
+            return self._check
+        if self._asked == "digest":
+            raise InputError(
+                f"The digest check needs the serving plugin, and {self._server.name} runs without it. Start "
+                "it with the flags of `megatron-nvfp4 emit RECIPE --for sglang --plugin`."
+            )
         require_same_model(self._server, settings, manifest)
+        if self._way == "auto":
+            kind = Tensors if shares_our_gpu(self._server, settings) else Broadcast
+            if not isinstance(self._transport, kind):
+                self._transport = kind(self._server)
         self._transport.connect(settings, manifest)
         if self._asked == "auto":
             self._check = "checksum" if checksums_reproducible(settings) else "probe"
-        self._checksums = Checksums(manifest) if self._check == "checksum" else None
+        if self._check == "checksum":
+            self._checksums = Checksums(manifest)
+        elif self._asked == "auto":
+            self._checksums = ChangedChecksums(manifest)
         return self._check
 
     def begin(self) -> None:
-        self._transport.begin()
+        if self.plugin:
+            pause(self._server)
+        else:
+            self._transport.begin()
 
     def send(self, filled: FilledBucket) -> None:
         self._transport.send(filled)
@@ -73,10 +102,11 @@ class SGLangEngine(RemoteEngine):
             self._checksums.add(filled)
 
     def finish(self, probe: LogprobCheck | None) -> float | None:
-        self._transport.end()
+        if not self.plugin:
+            self._transport.end()
         self._server.post("flush_cache")
         if self._checksums is not None:
-            self._checksums.require_equal(self._server)
+            self._checksums.verify(self._server)
         if self._check != "probe" or probe is None:
             return None
         self._server.post("continue_generation")
@@ -87,23 +117,34 @@ class SGLangEngine(RemoteEngine):
             "logprob_start_len": 0,
         }
         answers: list[dict[str, Any]] = self._server.post("generate", request)
-        found = [
-            [token[0] for token in answer["meta_info"]["input_token_logprobs"][1:]] for answer in answers
-        ]
-        return probe.require_close(found, self._tolerance, self._server.name)
+        with self._server.reading("/generate"):
+            found = [
+                [token[0] for token in answer["meta_info"]["input_token_logprobs"][1:]] for answer in answers
+            ]
+            return probe.require_close(found, self._tolerance, self._server.name)
 
     def publish(self, version: int) -> None:
         self._server.post("update_weight_version", {"new_version": str(version), "abort_all_requests": False})
+        if self.plugin:
+            self.plugin.accept()
         self._server.post("continue_generation")
 
     def halt(self) -> None:
         try:
             pause(self._server, CLEANUP_SECONDS)
         finally:
-            self._transport.drop()
+            self.close()
 
     def close(self) -> None:
         self._transport.drop()
+        if self.plugin:
+            with suppress(InputError, RunError):
+                self.plugin.leave(CLEANUP_SECONDS)
+
+    def _ask_plugin(self, request: dict[str, Any], timeout: float | None) -> list[Any]:
+        body = {"action": PLUGIN, "selector": "target", "names": [json.dumps(request)]}
+        ranks = self._server.post("weights_checker", body, timeout)["ranks"]
+        return [json.loads(rank["checksums"][PLUGIN]) for rank in ranks]
 
     def _require_started(self) -> None:
         # One that is starting says 503 at once. One that a failed update left paused says nothing.

@@ -74,15 +74,22 @@ def _generate(
         "return_logprob": True,
         "return_routed_experts": settings.return_routes,
     }
-    answers = [answer["meta_info"] for answer in server.post("generate", body)]
-    samples = [_sample(server, request, answer) for request, answer in zip(requests, answers, strict=True)]
-    if not settings.return_routes:
-        return samples
-    routed = sorted({linear.layer or 0 for linear in shapes.linears if linear.routed and not linear.mtp})
-    return [
-        replace(sample, routes=_routes(server, answer, sample, shapes, routed))
-        for sample, answer in zip(samples, answers, strict=True)
-    ]
+    answered = server.post("generate", body)
+    with server.reading("/generate"):
+        answers = [answer["meta_info"] for answer in answered]
+        if len(answers) != len(requests):
+            raise ValueError(f"it has {len(answers)} responses for {len(requests)} prompts")
+        samples = [
+            _sample(server, request, answer, settings, shapes.text_config["vocab_size"])
+            for request, answer in zip(requests, answers, strict=True)
+        ]
+        if not settings.return_routes:
+            return samples
+        routed = sorted({linear.layer or 0 for linear in shapes.linears if linear.routed and not linear.mtp})
+        return [
+            replace(sample, routes=_routes(server, answer, sample, shapes, routed))
+            for sample, answer in zip(samples, answers, strict=True)
+        ]
 
 
 def _routes(
@@ -102,14 +109,24 @@ def _routes(
     )
 
 
-def _sample(server: Server, request: Request, answer: dict[str, Any]) -> Sample:
+def _sample(
+    server: Server, request: Request, answer: dict[str, Any], settings: SamplingParams, vocabulary: int
+) -> Sample:
     ending, drawn = answer["finish_reason"], answer.get("output_token_logprobs")
     if ending["type"] == "abort" or not drawn:
         raise RunError(f"{server.name} gave up on a request: {ending.get('message')}. See its log.")
-    logprobs = [token[0] for token in drawn]
+    logprobs, tokens = [token[0] for token in drawn], [token[1] for token in drawn]
+    for token in tokens:
+        if type(token) is not int or not 0 <= token < vocabulary:
+            raise RunError(
+                f"{server.name} returned the token {token!r}, and the vocabulary has {vocabulary} tokens. "
+                "Start it on an export of this model."
+            )
+    if len(tokens) != answer.get("completion_tokens", len(tokens)) or len(tokens) > settings.max_new_tokens:
+        raise ValueError(f"its {len(tokens)} logprobs are not one for each token of the response")
     if not all(value is not None and math.isfinite(value) for value in logprobs):
         raise RunError(f"{server.name} returned logprobs that are NaN or Inf. See its log.")
     version = str(answer["weight_version"])
     if not version.isdecimal():
         raise RunError(f"{server.name} answered with weight version '{version}'. Was it restarted?")
-    return Sample(request.prompt, [token[1] for token in drawn], logprobs, int(version))
+    return Sample(request.prompt, tokens, logprobs, int(version))

@@ -2,6 +2,7 @@
 
 import base64
 import pickle
+from socket import getaddrinfo
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,11 +11,21 @@ from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
 from megatron_nvfp4.engines.base import Manifest
+from megatron_nvfp4.engines.http import Server
 from megatron_nvfp4.engines.sglang.transport import FLAT_BUCKET, Transport
 from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.packing.buckets import Entry, FilledBucket
 
 _DEVICE_ARGUMENT = 6  # of torch's rebuild_cuda_tensor
+
+
+def shares_our_gpu(server: Server, settings: dict[str, Any]) -> bool:
+    """SGLang does not name its GPUs. One on this machine shares ours if there are too few for both."""
+    if settings["device"] == "cpu" or not torch.cuda.is_available():
+        return False
+    with server.listen() as listener:
+        here = listener.getsockname()[0] in {info[4][0] for info in getaddrinfo(server.address.host, None)}
+    return here and settings["tp_size"] * settings["pp_size"] >= torch.cuda._raw_device_count_nvml()
 
 
 class Tensors(Transport):

@@ -140,16 +140,20 @@ class EngineSettings(Section):
 
     kind: Annotated[Literal["builtin", "sglang"], AnyCase] = "builtin"
     urls: list[Annotated[str, AfterValidator(_engine_url)]] = Field(default=[])
-    transport: Annotated[Literal["broadcast", "tensors", "disk"], AnyCase] = "broadcast"
+    transport: Annotated[Literal["auto", "broadcast", "tensors", "disk"], AnyCase] = "auto"
     folder: str | None = None
     """For `disk`: one that the servers see too. Left out: engine_weights/ in the run's folder."""
-    check: Annotated[Literal["auto", "checksum", "probe"], AnyCase] = "auto"
+    check: Annotated[Literal["auto", "digest", "checksum", "probe"], AnyCase] = "auto"
     probe_tolerance: PositiveFloat = 0.5
     start_timeout_seconds: PositiveFloat = 1800
     timeout_seconds: PositiveFloat = 600
     sampling_timeout_seconds: PositiveFloat = 3600
     bucket_mib: PositiveInt = 256
     staging_mib: PositiveInt = 1536
+    delta: bool = True
+    """Servers with the serving plugin are sent only what changed."""
+    base: Annotated[Literal["device", "host"], AnyCase] = "device"
+    """Where the trainer keeps the packed copy that `delta` compares with."""
 
 
 class RunConfig(Section):

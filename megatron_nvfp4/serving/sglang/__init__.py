@@ -15,7 +15,7 @@ _RELIED_ON = {
     f"{_LOADER}._initialize_model": ("model_config", "load_config", "quant_config"),
     f"{_LOADER}._FullWeightLoadValidatedModel.begin_full_weight_load": ("self",),
     f"{_LOADER}._FullWeightLoadValidatedModel.validate_loaded_weights": ("self",),
-    f"{_RUNNER}.load_model": ("self",),
+    f"{_RUNNER}.init_weight_updater": ("self",),
     f"{_RUNNER}.check_weights": ("self", "action", "names", "role"),
     f"{_UPDATER}._discard_pending_weight_halves": ("model",),
     f"{_UPDATER}.WeightUpdater.begin_weight_update": ("self",),
@@ -44,7 +44,7 @@ def register() -> None:
     from megatron_nvfp4.serving.sglang.methods import RecipeConfig
 
     HookRegistry.register(f"{_LOADER}._initialize_model", hooks.build_model, HookType.AROUND)
-    HookRegistry.register(f"{_RUNNER}.load_model", hooks.load_model, HookType.AROUND)
+    HookRegistry.register(f"{_RUNNER}.init_weight_updater", hooks.after_first_load, HookType.AROUND)
     HookRegistry.register(f"{_RUNNER}.check_weights", hooks.check_weights, HookType.AROUND)
     for table in (quantization.QUANTIZATION_METHODS, quantization.CPU_QUANTIZATION_METHODS):
         # The first method that claims a checkpoint gets it, and ModelOpt's would claim an export.

@@ -34,7 +34,7 @@ def build_model(
     return model
 
 
-def load_model(original: Callable[..., Any], runner: Any, *arguments: Any, **options: Any) -> Any:
+def after_first_load(original: Callable[..., Any], runner: Any, *arguments: Any, **options: Any) -> Any:
     result = original(runner, *arguments, **options)
     if attachment := getattr(runner.model, PLUGIN, None):
         attachment.start(runner)

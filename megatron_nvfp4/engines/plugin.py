@@ -1,0 +1,134 @@
+"""Drives the serving plugin inside an engine. `serving.receiver` is the other end."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from megatron_nvfp4.engines.base import Manifest
+from megatron_nvfp4.engines.http import Server
+from megatron_nvfp4.errors import InputError, RunError
+from megatron_nvfp4.packing.carriers import PROTOCOL_VERSION, Ticket
+from megatron_nvfp4.packing.contents import forward_numerics, whole_tensors
+from megatron_nvfp4.packing.windows import Window
+
+_REMEDY = "Start it on an export of this model under this recipe."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reception:
+    """What every trainer rank must know of an engine. The lists have an entry for each of its ranks."""
+
+    name: str
+    windows: list[list[Window]]
+    whereabouts: list[dict[str, Any]]
+    folder: Path | None
+    timeout: float
+
+
+@dataclass(frozen=True)
+class Readiness:
+    restarted: bool
+    holds: str | None
+    """The update that all its ranks hold, if they hold one."""
+    room: int | None
+    """The bytes that a rank can keep waiting while it serves, if it knows a limit."""
+
+
+class Plugin:
+    def __init__(
+        self, server: Server, ask: Callable[[dict[str, Any], float | None], list[Any]], folder: Path | None
+    ) -> None:
+        """`ask` hands a request to each of the engine's ranks, within a timeout, and returns the answers."""
+        self._server, self._ask, self._folder = server, ask, folder
+        self._store: dist.Store | None = None
+        self._update = ""
+
+    def connect(self, manifest: Manifest) -> None:
+        ranks, name = self._call("describe"), self._server.name
+        self._instances = [rank["instance"] for rank in ranks]
+        windows = [[Window.from_json(window) for window in rank["windows"]] for rank in ranks]
+        for problem in (problem for rank in ranks for problem in rank["problems"]):
+            raise InputError(f"{name} cannot take exact updates: {problem}.")
+        ours, theirs = forward_numerics(manifest.plan, manifest.shapes), ranks[0]["numerics"]
+        for module in ours | theirs:
+            if ours.get(module) != theirs.get(module):
+                raise InputError(
+                    f"{name} computes {module} with {theirs.get(module, 'BF16')}, and the trainer with "
+                    f"{ours.get(module, 'BF16')}. {_REMEDY}"
+                )
+        _require_same_tensors(name, windows, whole_tensors(manifest.plan, manifest.shapes))
+        self.reception = Reception(
+            name=name,
+            windows=windows,
+            whereabouts=[rank["whereabouts"] for rank in ranks],
+            folder=self._folder,
+            timeout=self._server.timeout,
+        )
+
+    def open_store(self) -> tuple[str, int]:
+        """Where the trainer's ranks and the engine's meet to form a group."""
+        listener = self._server.listen()
+        host, port = listener.getsockname()[:2]
+        timeout = timedelta(seconds=self._server.timeout)
+        self._store = dist.TCPStore(
+            host, port, None, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        return host, port
+
+    def join(self, **group: Any) -> None:
+        self._call("join", **group)
+
+    def leave(self, timeout: float) -> None:
+        store, self._store = self._store, None
+        if store is not None:
+            self._call("leave", timeout)
+
+    def begin(self, update: str) -> Readiness:
+        self._update = update
+        ranks = self._call("begin", update=update)
+        held = {rank["holds"] for rank in ranks}
+        return Readiness(
+            restarted=[rank["instance"] for rank in ranks] != self._instances,
+            holds=held.pop() if len(held) == 1 else None,
+            room=min((rank["room"] for rank in ranks if rank["room"] is not None), default=None),
+        )
+
+    def receive(self, tickets: list[list[Ticket]], write: bool) -> None:
+        self._call("receive", update=self._update, tickets=tickets, write=write)
+
+    def commit(self, base: str | None) -> list[list[int]]:
+        """Each rank's digests, in the order of its windows."""
+        return [rank["digests"] for rank in self._call("commit", update=self._update, base=base)]
+
+    def accept(self) -> None:
+        self._call("accept", update=self._update)
+
+    def _call(self, action: str, seconds: float | None = None, /, **arguments: Any) -> list[dict[str, Any]]:
+        request = {"protocol": PROTOCOL_VERSION, "action": action, "arguments": arguments}
+        with self._server.reading(f"the plugin's '{action}'"):
+            answers = self._ask(request, seconds)
+            if not answers:
+                raise ValueError("no rank answered")
+            for rank, answer in enumerate(answers):
+                if "error" in answer:
+                    kind = InputError if answer["bad_input"] else RunError
+                    raise kind(f"Rank {rank} of {self._server.name} refused an update: {answer['error']}")
+        return answers
+
+
+def _require_same_tensors(engine: str, windows: list[list[Window]], wholes: dict[str, Window]) -> None:
+    held: dict[str, set[Window]] = defaultdict(set)
+    for window in (window for rank in windows for window in rank):
+        held[window.name].add(window)
+    for name in held.keys() - wholes.keys():
+        raise InputError(f"{engine} has a tensor {name}, and the trainer has not. {_REMEDY}")
+    for name, whole in wholes.items():
+        inside = all(window.dtype == whole.dtype and window.overlap(whole) == window for window in held[name])
+        if not (inside and all(any(map(part.overlap, held[name])) for part in whole.cut(held[name]))):
+            found = "in another shape or type" if held[name] else "nowhere"
+            raise InputError(f"{engine} holds {name} {found}. {_REMEDY}")
