@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from megatron_nvfp4.audit import compare, sampler_flags
-from megatron_nvfp4.audit.checkpoint import check_contents, checkpoint_side
-from megatron_nvfp4.audit.checkpoint_config import read_checkpoint
+from megatron_nvfp4.audit.checkpoint.checks import check_contents, checkpoint_side
+from megatron_nvfp4.audit.checkpoint.config import read_checkpoint
 from megatron_nvfp4.audit.frameworks import sampler_launch, trainer_launch
 from megatron_nvfp4.audit.launch import Launch
 from megatron_nvfp4.audit.report import Report
@@ -83,7 +83,7 @@ def audit(
         sampler_flags.check_other_linears(sampler, sides[-1], formats, report)
     sampler_flags.check_kv_cache(sampler, bool(checkpoint and checkpoint.quantized_kv_cache), report)
     if checkpoint and stored:
-        check_contents(checkpoint, stored, sides, shapes, report, thorough=thorough)
+        check_contents(checkpoint, stored, sides, sampler, shapes, report, thorough=thorough)
 
     _note_missing(trainer, sampler, bool(checkpoint_paths), report)
     if expected is None and not any(side.formats for side in sides):

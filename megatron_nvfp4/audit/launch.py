@@ -15,8 +15,9 @@ RELEVANT_VARIABLE = re.compile(
 )
 # The flags and overrides that can.
 AUDITED_FLAG = re.compile(
-    r"(?<![\w-])--(sglang-)?(bf16|fp[48][-_]|nvfp4|recipe|first.last|num.layers.at|te.precision|quantization"
-    r"|kv.cache.dtype|moe.(runner.|a2a.)?backend|[te]p\b|(tensor|expert)[\w-]*parallel|enable.expert.parallel"
+    r"(?<![\w-])--(sglang-)?((bf|fp)16|fp[48][-_]|nvfp4|recipe|first.last|num.layers|te.precision|quantization"
+    r"|kv.cache.dtype|moe.(runner.|a2a.)?backend|[te]p\b|(tensor|expert|pipeline)[\w-]*parallel|dtype|config\b"
+    r"|enable.expert.parallel|moe.grouped.gemm|custom.megatron.init"
     r"|\w+.shared.experts.fusion|rollout.num.gpus.per)|(?<![\w.])\+*(policy|actor_rollout_ref)\.[\w.]+="
 )
 

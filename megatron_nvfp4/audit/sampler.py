@@ -1,7 +1,7 @@
 """What SGLang or vLLM would compute."""
 
 from megatron_nvfp4.audit import engine_flags
-from megatron_nvfp4.audit.checkpoint_config import Checkpoint
+from megatron_nvfp4.audit.checkpoint.config import Checkpoint
 from megatron_nvfp4.audit.engine_flags import COMMON_FLAGS, ENGINES, SGLANG_FLAGS, VLLM_FLAGS
 from megatron_nvfp4.audit.launch import Launch
 from megatron_nvfp4.audit.report import Report

@@ -1,33 +1,24 @@
 """The tensors in a folder of safetensors files, read one at a time."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from megatron_nvfp4.errors import InputError
-from megatron_nvfp4.files.text import read_json_object
+from megatron_nvfp4.files.tensor_headers import INDEX, FileTensor, open_tensor_file, read_header, read_index
 
 # The library maps a file, and what was read counts as memory in use until the file is opened anew.
 _BYTES_AN_OPENING = 32 * 2**20
-
-
-@dataclass(frozen=True, slots=True)
-class FileTensor:
-    path: Path
-    dtype: str
-    shape: tuple[int, ...]
 
 
 class TensorFiles:
     """Has what transformers would load; and of the rest, the tensors whose names start with `extras`."""
 
     def __init__(self, folder: Path, extras: tuple[str, ...] = ()) -> None:
-        header = cache(_header)
+        header = cache(read_header)
         self.tensors = dict(_list_tensors(folder, header))
         self.unread: dict[Path, str] = {}
         """Files that hold more, and the first such tensor."""
@@ -47,7 +38,7 @@ class TensorFiles:
         """The tensor, or `tensor[index]`."""
         path = self.tensors[name].path
         if path not in self._opened:
-            self._opened[path] = _open(path)
+            self._opened[path] = open_tensor_file(path, "pt")
         file = self._opened[path]
         mapped = file.get_tensor(name) if index is None else file.get_slice(name)[index]
         self._bytes_read += mapped.nbytes
@@ -58,17 +49,13 @@ class TensorFiles:
 
 
 def _list_tensors(folder: Path, header: Callable[[Path], dict[str, FileTensor]]) -> dict[str, FileTensor]:
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    single, index = folder / "model.safetensors", folder / INDEX
     if not index.exists() or single.is_file():
         return header(single)  # as in transformers: saving a smaller model may leave the index behind
-    places = read_json_object(index).get("weight_map")
-    if not isinstance(places, dict) or not all(isinstance(file, str) for file in places.values()):
-        raise InputError(f"{index} has no 'weight_map' from tensors to files. Download it again.")
+    places = read_index(folder)
     headers: dict[str, dict[str, FileTensor]] = {}
     for name, file in places.items():
         if file not in headers:
-            if Path(file).is_absolute() or ".." in Path(file).parts:
-                raise InputError(f"{index} places {name} outside its folder, in {file}. Download it again.")
             if not (folder / file).is_file():
                 raise InputError(f"{folder / file}, which holds {name}, is missing. Download it again.")
             headers[file] = header(folder / file)
@@ -77,16 +64,3 @@ def _list_tensors(folder: Path, header: Callable[[Path], dict[str, FileTensor]])
                 f"{folder / file} lacks {name}, which the index places there. Download both again."
             )
     return {name: headers[file][name] for name, file in places.items()}
-
-
-def _header(path: Path) -> dict[str, FileTensor]:
-    file = _open(path)
-    slices = {name: file.get_slice(name) for name in file.offset_keys()}
-    return {name: FileTensor(path, one.get_dtype(), tuple(one.get_shape())) for name, one in slices.items()}
-
-
-def _open(path: Path) -> Any:
-    try:
-        return safe_open(path, "pt")
-    except (OSError, SafetensorError) as error:
-        raise InputError(f"{path} is truncated or damaged: {error}. Download it again.") from None

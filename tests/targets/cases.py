@@ -35,19 +35,24 @@ def write_checkpoint_json(folder, recipe="nvfp4-rl", shapes=None, **changes):
     return folder
 
 
-def launch_from(folder, content, name="launch.sh"):
+def launch_from(folder, content, name="launch.sh", role=None):
     """From Settings, a dictionary of variables, or a file's text."""
     if isinstance(content, dict):
         content = "".join(f"{key}={value}\n" for key, value in content.items() if value is not None)
     elif not isinstance(content, str | bytes):
         content = json.dumps(asdict(content))
     (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return read_launch(folder / name, None)
+    return read_launch(folder / name, None, role)
 
 
 def run_audit(folder, trainer=None, rollout=None, shapes=None, **inputs):
     launches = {"trainer": trainer, "rollout": rollout}
-    launches = {side: launch_from(folder, each, side) for side, each in launches.items() if each is not None}
+    roles = {"trainer": "trainer", "rollout": "sampler"}
+    launches = {
+        side: launch_from(folder, each, side, roles[side])
+        for side, each in launches.items()
+        if each is not None
+    }
     return audit(shapes or deep_model(), **launches, **inputs)
 
 

@@ -36,6 +36,8 @@ def declare(state: State, words: list[str], arrays: dict[str, tuple[str, ...]] |
             continue
         if command not in ("export", "readonly") and "g" not in on:
             state.make_local(name)
+        elif "n" not in on:
+            state.make_lasting(name)
         if assignment:
             value = (arrays or {}).get(name, assignment["value"])
             state.assign(name, value, appends=bool(assignment["appends"]))

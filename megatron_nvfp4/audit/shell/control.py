@@ -1,7 +1,7 @@
 """Bash's control flow. Where only a run can decide a condition, every branch is followed in turn."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from tree_sitter import Node
 
@@ -185,7 +185,7 @@ class Interpreter:
 
     def _simple(self, node: Node, more_words: list[Node]) -> Status:
         state = self._state
-        state.depends_on = state.flags_depend_on = frozenset()
+        state.begin_command()
         nodes = [node] if node.type == "variable_assignment" else node.children
         nodes = [child for child in nodes if child.type not in (*_REDIRECTS, "comment")] + more_words
         count = next((i for i, n in enumerate(nodes) if n.type != "variable_assignment"), len(nodes))
@@ -203,9 +203,7 @@ class Interpreter:
             return None if "$(" in self._script.text(node) else True
         if words[0] in builtins.DECLARATIONS:
             return builtins.declare(state, words, arrays)
-        if not count:
-            return self._execute(words)
-        with state.scope():
+        with state.passing_words_on(), state.scope(for_one_command=True) if count else nullcontext():
             for assignment in nodes[:count]:
                 self._assign(assignment, for_one_command=True)
             return self._execute(words)

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from itertools import pairwise
 
 from megatron_nvfp4.audit.launch import AUDITED_FLAG, RELEVANT_VARIABLE, Launch, Role
 from megatron_nvfp4.audit.shell.commands import Shell, Started
@@ -64,7 +65,7 @@ def _read_job(jobs: list[Started], state: State, role: Role | None) -> None:
         jobs = [job for job in jobs if not _SERVER.search(" ".join(job.command.words[:6]))] or jobs
     best = max(map(_rank, jobs))
     *others, job = (job for job in jobs if _rank(job) == best)
-    env = _environment(job)
+    env = _environment(job, role)
     launch.words, launch.doubts = job.command.words, [*launch.doubts, *job.command.doubts]
     settings = _settings(job)
     if rival := next((other for other in others if _settings(other) != settings), None):
@@ -148,9 +149,15 @@ def _embedded_in(texts: tuple[str, ...] | list[str], place: str) -> Environment:
     return {name: Variable(value, place) for text in texts for name, value in embedded(text).items()}
 
 
-def _environment(job: Started) -> Environment:
-    """miles also takes variables as JSON in a flag."""
-    return job.command.env | _embedded_in([word for word in job.command.words if "{" in word], job.place)
+def _environment(job: Started, role: Role | None = None) -> Environment:
+    """miles also takes variables as JSON in a flag, for its trainer alone."""
+    texts = [
+        word
+        for previous, word in pairwise(job.command.words)
+        if "{" in word
+        and not (role == "sampler" and "--train-env-vars" in (previous, word.partition("=")[0]))
+    ]
+    return job.command.env | _embedded_in(texts, job.place)
 
 
 def _settings(job: Started) -> tuple[dict[str, str], set[tuple[str, str]]]:

@@ -40,6 +40,8 @@ class Variable(NamedTuple):
     flag_conditions: Conditions = frozenset()
     """Those that decide an audited flag in it."""
     step: int = 0
+    export_conditions: Conditions = frozenset()
+    """Those that decide whether it is exported, which outlast a new value."""
 
     @property
     def items(self) -> tuple[str, ...]:
@@ -60,6 +62,12 @@ class Process:
     """What the way to this process may have lost."""
 
 
+class Scope(dict[str, Variable | None]):
+    """What a function's locals hide, or the assignments before one command."""
+
+    for_one_command = False
+
+
 class State:
     def __init__(self, launch: Launch) -> None:
         self.launch = launch
@@ -69,8 +77,9 @@ class State:
         self.depends_on: Conditions = frozenset()
         self.flags_depend_on: Conditions = frozenset()
         """These two gather the conditions of the variables that one command reads."""
+        self._given: tuple[Conditions, Conditions] = (frozenset(), frozenset())
         self.names_read: set[str] = set()
-        self.hidden_by_locals: list[dict[str, Variable | None]] = []
+        self.hidden_by_locals: list[Scope] = []
         self.input: str | None = None
         self.output: list[str] = []
         self.steps = 0
@@ -87,6 +96,18 @@ class State:
 
     def doubt(self, problem: str) -> None:
         self.launch.doubts.append(f"{self.place} {problem}")
+
+    def begin_command(self) -> None:
+        self.depends_on, self.flags_depend_on = self._given
+
+    @contextmanager
+    def passing_words_on(self) -> Iterator[None]:
+        """What `eval`, a function or another shell runs depends on the words that it was given."""
+        outer, self._given = self._given, (self.depends_on, self.flags_depend_on)
+        try:
+            yield
+        finally:
+            self._given = outer
 
     def read(self, name: str) -> Variable | None:
         self.names_read.add(name)
@@ -122,23 +143,34 @@ class State:
         variable = Variable(
             value, self.place, exported, withdrawn, False, conditions, flag_conditions, self.steps
         )
-        self.process.variables[name] = variable
+        sets_export = value is None or self.process.exports_all
+        export_conditions = self._export_conditions(old, exported) if sets_export else old.export_conditions
+        self.process.variables[name] = variable._replace(export_conditions=export_conditions)
+
+    def _export_conditions(self, old: Variable, exported: bool) -> Conditions:
+        return self.conditions if exported != old.exported or old.export_conditions else frozenset()
 
     def set_exported(self, name: str, exported: bool) -> None:
         old = self.process.variables.get(name, Variable(None))
-        conditions = old.conditions | self.conditions if exported != old.exported else old.conditions
         self.process.variables[name] = old._replace(
-            exported=exported, withdrawn=not exported, conditions=conditions
+            exported=exported,
+            withdrawn=not exported,
+            export_conditions=self._export_conditions(old, exported),
         )
 
     def environment(self) -> dict[str, Variable]:
         """With those that an undecided branch may have taken out, which have no value."""
         self.spend(len(self.process.variables) // 20)
-        return {
-            name: variable if variable.exported else variable._replace(value=None)
-            for name, variable in self.process.variables.items()
-            if (variable.exported or variable.conditions) and not isinstance(variable.value, tuple)
-        }
+        env = {}
+        for name, variable in self.process.variables.items():
+            if variable.export_conditions:
+                variable = variable._replace(
+                    value=variable.value if variable.exported else None,
+                    conditions=variable.conditions | variable.export_conditions,
+                )
+            if (variable.exported or variable.export_conditions) and not isinstance(variable.value, tuple):
+                env[name] = variable
+        return env
 
     def locate(self, name: str) -> Path | None:
         return self.launch.locate(name, self.process.folder)
@@ -172,16 +204,17 @@ class State:
         outer, conditions, hidden = self.process, self.conditions, self.hidden_by_locals
         self.spend((len(outer.variables) + len(outer.functions)) // 500)
         self.process = replace(outer, variables=dict(outer.variables), functions=dict(outer.functions))
-        self.hidden_by_locals = [{}] if hidden else []
+        self.hidden_by_locals = [Scope()] if hidden else []
         try:
             yield
         finally:
             self.process, self.conditions, self.hidden_by_locals = outer, conditions, hidden
 
     @contextmanager
-    def scope(self) -> Iterator[None]:
+    def scope(self, *, for_one_command: bool = False) -> Iterator[None]:
         """Restores on leaving whatever `make_local` hid."""
-        self.hidden_by_locals.append({})
+        self.hidden_by_locals.append(Scope())
+        self.hidden_by_locals[-1].for_one_command = for_one_command
         try:
             yield
         finally:
@@ -189,6 +222,12 @@ class State:
                 self.process.variables.pop(name, None)
                 if variable:
                     self.process.variables[name] = variable
+
+    def make_lasting(self, name: str) -> None:
+        """`X=1 f` leaves X changed if f exports it."""
+        scope = next((scope for scope in reversed(self.hidden_by_locals) if name in scope), None)
+        if scope is not None and scope.for_one_command:
+            del scope[name]
 
     def make_local(self, name: str) -> None:
         if self.hidden_by_locals and name not in self.hidden_by_locals[-1]:

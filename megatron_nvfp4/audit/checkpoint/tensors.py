@@ -1,43 +1,23 @@
 """Checks a checkpoint's tensors against its declaration, reading only headers and scales."""
 
-import json
 import math
 import struct
-from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Mapping
 
-from megatron_nvfp4.audit.report import Report
+from megatron_nvfp4.audit.report import Report, Severity, some
 from megatron_nvfp4.audit.side import Formats, describe_linears
-from megatron_nvfp4.errors import InputError
-from megatron_nvfp4.files.text import MAX_JSON_BYTES
+from megatron_nvfp4.files.tensor_headers import FileTensor
 from megatron_nvfp4.models.shapes import Linear, ModelShapes
 
 SCALE_BYTES_SCANNED = 256 * 2**20
 _PACKED_TYPES = {"nvfp4": "U8", "mxfp8": "F8_E4M3"}
+_FLOAT_CODES = {"F64": "<d", "F32": "<f", "F16": "<e", "BF16": "<f"}
 _NAN_BYTES = {"nvfp4": (b"\x7f", b"\xff"), "mxfp8": (b"\xff",)}
 
 
-@dataclass(frozen=True)
-class _Entry:
-    path: Path
-    dtype: str
-    start: int
-    size: int
-
-    def read(self) -> bytes:
-        with self.path.open("rb", buffering=0) as file:
-            file.seek(self.start)
-            return file.read(self.size)
-
-
 class StoredTensors:
-    """safetensors' own reader needs torch to hand out 8-bit floats, and the header is only JSON."""
-
-    def __init__(self, folder: Path) -> None:
-        self._entries = {
-            name: entry for path in sorted(folder.glob("*.safetensors")) for name, entry in _index(path)
-        }
+    def __init__(self, entries: Mapping[str, FileTensor]) -> None:
+        self._entries = entries
 
     def __bool__(self) -> bool:
         return bool(self._entries)
@@ -60,6 +40,10 @@ class StoredTensors:
                 wrong.setdefault(f"declares {declared}, but lacks packed weights, for", []).append(linear)
             elif declared in _PACKED_TYPES and types != {_PACKED_TYPES[declared]}:
                 wrong.setdefault(f"declares {declared}, but stores {min(types)}, for", []).append(linear)
+            elif declared in _PACKED_TYPES and {entry.shape for entry in entries if entry} != {
+                (linear.rows, linear.columns // (2 if declared == "nvfp4" else 1))
+            }:
+                wrong.setdefault("has weights of another shape than the model's for", []).append(linear)
             elif declared == "bf16" and types & {*_PACKED_TYPES.values()}:
                 wrong.setdefault("excludes from quantization, but stores packed,", []).append(linear)
             elif declared == "nvfp4" and not all(self._has_scales(name) for name in _names(linear)):
@@ -71,6 +55,25 @@ class StoredTensors:
                 "compute garbage. Check that every file is there, correct the exclusions, or export again.",
             )
 
+    def check_input_scales(self, linears: list[Linear], severity: Severity, report: Report) -> None:
+        names = [f"{name}.input_scale" for linear in linears for name in _names(linear)]
+        scales = {name: _numbers(self._entries[name]) for name in names if name in self._entries}
+        problems = {
+            "is missing": [name for name in names if name not in scales],
+            "is zero, negative, infinite or NaN": [
+                name for name, numbers in scales.items() if not all(0 < each < math.inf for each in numbers)
+            ],
+        }
+        for problem, faulty in problems.items():
+            if faulty:
+                report.add(
+                    severity,
+                    "input-scale",
+                    f"{some(faulty)} {problem}, as happens to an expert that calibration never reached. An "
+                    "engine with fixed activation scales then computes garbage there. Calibrate every "
+                    "expert, or serve with per-token scales.",
+                )
+
     def _has_scales(self, name: str) -> bool:
         return f"{name}.weight_scale" in self._entries and f"{name}.weight_scale_2" in self._entries
 
@@ -79,8 +82,7 @@ class StoredTensors:
         for linear in linears:
             for expert, name in enumerate(_names(linear)):
                 entry = self._entries.get(f"{name}.weight_scale_2")
-                if entry and (entry.dtype, entry.size) == ("F32", 4):
-                    (scale,) = struct.unpack("<f", entry.read())
+                for scale in _numbers(entry)[:1] if entry else ():
                     fused.setdefault((linear.engine_name, linear.module, expert), {})[name] = scale
         invalid = [
             name for scales in fused.values() for name, scale in scales.items() if not 0 <= scale < math.inf
@@ -88,14 +90,14 @@ class StoredTensors:
         if invalid:
             report.error(
                 "nan-scale",
-                f"weight_scale_2 is NaN, infinite or negative in {_some(invalid)}, which ruins every output "
+                f"weight_scale_2 is NaN, infinite or negative in {some(invalid)}, which ruins every output "
                 "of those modules. Export again from finite weights.",
             )
         unequal = [" and ".join(scales) for scales in fused.values() if len(set(scales.values())) > 1]
         if unequal:
             report.error(
                 "fused-scales",
-                f"weight_scale_2 differs between {_some(unequal)}. The trainer quantizes gate and up (or q, "
+                f"weight_scale_2 differs between {some(unequal)}. The trainer quantizes gate and up (or q, "
                 "k and v) as one tensor, and engines may apply one scale to all. Export them together.",
             )
 
@@ -114,38 +116,25 @@ class StoredTensors:
         broken = [
             name
             for name, entry, patterns in scales[::stride]
-            if any(map(entry.read().__contains__, patterns))
+            if any(map(entry.read_bytes().__contains__, patterns))
         ]
         if broken:
             report.error(
                 "nan-scale",
-                f"There are NaN scale bytes in {_some(broken)}, so every token routed there becomes NaN. "
+                f"There are NaN scale bytes in {some(broken)}, so every token routed there becomes NaN. "
                 "Export again from finite weights.",
             )
 
 
+def _numbers(scale: FileTensor) -> list[float]:
+    """Of a tensor of a few scales. NaN stands for anything else, which no engine takes for one."""
+    if scale.dtype not in _FLOAT_CODES or not 0 < scale.size <= 1024:
+        return [math.nan]
+    raw = scale.read_bytes()
+    if scale.dtype == "BF16":  # the upper half of a float32
+        raw = b"".join(b"\0\0" + raw[start : start + 2] for start in range(0, len(raw), 2))
+    return [number for (number,) in struct.iter_unpack(_FLOAT_CODES[scale.dtype], raw)]
+
+
 def _names(linear: Linear) -> list[str]:
     return [linear.name_of(expert) for expert in range(linear.copies)]
-
-
-def _some(names: list[str]) -> str:
-    return names[0] if len(names) == 1 else f"{names[0]} (and {len(names) - 1:,} more)"
-
-
-def _index(path: Path) -> Iterator[tuple[str, _Entry]]:
-    try:
-        with path.open("rb") as file:
-            length = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(min(length, MAX_JSON_BYTES)))
-        room = path.stat().st_size - 8 - length
-        header.pop("__metadata__", None)
-        for name, tensor in header.items():
-            start, stop = tensor["data_offsets"]
-            if not 0 <= start <= stop <= room:
-                raise ValueError(f"{name} ends after the file does")
-            yield name, _Entry(path, tensor["dtype"], 8 + length + start, stop - start)
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise InputError(
-            f"{path} is not a whole safetensors file ({error}). Download or export it again, or pass only "
-            "the JSON files as --checkpoint."
-        ) from None

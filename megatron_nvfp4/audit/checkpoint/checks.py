@@ -1,10 +1,13 @@
 """A checkpoint as a party of the audit, and the faults that it can have on its own."""
 
-from megatron_nvfp4.audit.checkpoint_config import Checkpoint, Declaration
-from megatron_nvfp4.audit.checkpoint_tensors import StoredTensors
+from megatron_nvfp4.audit.checkpoint.config import Checkpoint, Declaration
+from megatron_nvfp4.audit.checkpoint.files import loaded_tensors
+from megatron_nvfp4.audit.checkpoint.tensors import StoredTensors
+from megatron_nvfp4.audit.checkpoint.unquantized import check_unquantized
 from megatron_nvfp4.audit.report import Report
+from megatron_nvfp4.audit.sampler import Sampler
 from megatron_nvfp4.audit.side import CHECKPOINT, Side, audited_linears, describe_linears, weight_settings
-from megatron_nvfp4.models.shapes import ModelShapes
+from megatron_nvfp4.models.shapes import Linear, ModelShapes
 
 
 def checkpoint_side(checkpoint: Checkpoint, engine: str, shapes: ModelShapes, report: Report) -> Side:
@@ -46,34 +49,55 @@ def check_contents(
     checkpoint: Checkpoint,
     stored: Side,
     others: list[Side],
+    sampler: Sampler | None,
     shapes: ModelShapes,
     report: Report,
     *,
     thorough: bool,
 ) -> None:
-    tensors = StoredTensors(checkpoint.folder) if checkpoint.folder else None
-    if not tensors:
+    entries, whole = loaded_tensors(checkpoint.folder, shapes, report) if checkpoint.folder else ({}, False)
+    tensors, declaration = StoredTensors(entries) if whole else None, checkpoint.declaration
+    if not entries:
         report.note("The checkpoint's tensors were not checked: give its folder, with the safetensors files.")
-    elif stored.formats:
+    elif tensors and stored.formats:
         tensors.check(stored.formats, shapes, report, thorough=thorough)
-    if checkpoint.declaration:
-        _report_label(checkpoint, checkpoint.declaration, tensors, others, shapes, report)
+    if not declaration:
+        return
+    scaling = {
+        side.name: setting.value
+        for side in others
+        for quantizer in side.quantizers
+        if (setting := quantizer.get("activation scales"))
+    }
+    _report_label(checkpoint, declaration, tensors, scaling, shapes, report)
+    check_unquantized(declaration, entries, sampler, shapes, report)
+    if tensors and stored.formats and not (sampler and sampler.plugin):
+        packed = [linear for linear, found in stored.formats.items() if found == "nvfp4"]
+        static = [linear for linear in packed if declaration.algorithm_of(linear) == "NVFP4"]
+        _report_input_scales(static, tensors, scaling, report)
+
+
+def _report_input_scales(
+    linears: list[Linear], tensors: StoredTensors, scaling: dict[str, str], report: Report
+) -> None:
+    """Engines have per-token scales, which need no input_scale, for routed experts only."""
+    in_use = {scaling["the sampler"]} if "the sampler" in scaling else {*scaling.values()}
+    if in_use == {"bf16"}:
+        return
+    routed = [linear for linear in linears if linear.routed]
+    tensors.check_input_scales([linear for linear in linears if not linear.routed], "error", report)
+    if tensors.has_suffix(".input_scale"):  # the label's check reports a checkpoint without any
+        tensors.check_input_scales(routed, "warning" if in_use == {"per_token"} else "error", report)
 
 
 def _report_label(
     checkpoint: Checkpoint,
     declaration: Declaration,
     tensors: StoredTensors | None,
-    others: list[Side],
+    wanted: dict[str, str],
     shapes: ModelShapes,
     report: Report,
 ) -> None:
-    wanted = {
-        side.name: setting.value
-        for side in others
-        for quantizer in side.quantizers
-        if (setting := quantizer.get("activation scales"))
-    }
     algorithms = declaration.expert_algorithms(shapes)
     if "W4A16_NVFP4" in algorithms:
         quantizing = [name for name, value in wanted.items() if value != "bf16"]

@@ -51,11 +51,13 @@ class Declaration(BaseModel):
     def algorithm(self) -> str:
         return (self.quant_algo or self.quant_method).upper()
 
-    def formats(self, shapes: ModelShapes, engine: str) -> Formats | None:
+    def formats(
+        self, shapes: ModelShapes, engine: str, linears: list[Linear] | None = None
+    ) -> Formats | None:
         """What `engine` takes each linear for. None for a layout that this audit does not read."""
-        linears = audited_linears(shapes)
+        linears = audited_linears(shapes) if linears is None else linears
         if self.algorithm == "MIXED_PRECISION":
-            return {linear: _format_of(self._listed_algorithm(linear)) for linear in linears}
+            return {linear: _format_of(self.algorithm_of(linear)) for linear in linears}
         if self.quant_algo is None and self.algorithm != "MXFP8":
             return None
         exclusions = Exclusions(self.excluded or [], shapes)
@@ -66,9 +68,12 @@ class Declaration(BaseModel):
     def expert_algorithms(self, shapes: ModelShapes) -> set[str]:
         if self.algorithm != "MIXED_PRECISION":
             return {self.algorithm}
-        return {self._listed_algorithm(linear) for linear in shapes.linears if linear.routed} - {"BF16"}
+        return {self.algorithm_of(linear) for linear in shapes.linears if linear.routed} - {"BF16"}
 
-    def _listed_algorithm(self, linear: Linear) -> str:
+    def algorithm_of(self, linear: Linear) -> str:
+        """Of a linear that no exclusion spares."""
+        if self.algorithm != "MIXED_PRECISION":
+            return self.algorithm
         entry = self.quantized_layers.get(linear.engine_name) or self.quantized_layers.get(linear.name_of(0))
         return entry.quant_algo.upper() if entry else "BF16"
 

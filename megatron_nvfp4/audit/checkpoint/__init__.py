@@ -1,0 +1,1 @@
+"""Reads a checkpoint as an engine would, from its JSON files, headers and scales."""
