@@ -27,7 +27,9 @@ _OWN_ENGINE_FLAGS = (
 def ranks_per_node(config: RunConfig, cluster: Cluster) -> int:
     job, parallel = config.job, config.parallel
     if not cluster.gpus_per_node:
-        fewest = parallel.pipeline * math.lcm(parallel.tensor, parallel.expert * parallel.expert_tensor)
+        fewest = math.lcm(
+            parallel.ranks_per_replica, parallel.pipeline * parallel.expert * parallel.expert_tensor
+        )
         return job.ranks_per_node or math.lcm(fewest, job.trainer_nodes) // job.trainer_nodes
     shared = job.engine_gpus if cluster.scheduler == "local" and job.engine_nodes else 0
     free = cluster.gpus_per_node - shared

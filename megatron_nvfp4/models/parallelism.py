@@ -11,6 +11,7 @@ class Parallelism(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     tensor: PositiveInt = 1
+    context: PositiveInt = 1
     expert: PositiveInt = 1
     expert_tensor: PositiveInt = 1
     pipeline: PositiveInt = 1
@@ -23,9 +24,13 @@ class Parallelism(BaseModel):
         # With one a stage, Megatron's interleaved schedule deadlocks on sequences of varying length.
         return 2 * self.pipeline if self.virtual_stages else 1
 
+    @property
+    def ranks_per_replica(self) -> int:
+        return self.tensor * self.context * self.pipeline
+
     def require_ranks(self, ranks: int) -> None:
         splits = {
-            "tensor x pipeline": self.tensor * self.pipeline,
+            f"tensor x {'context x ' * (self.context > 1)}pipeline": self.ranks_per_replica,
             "expert x expert_tensor x pipeline": self.expert * self.expert_tensor * self.pipeline,
         }
         for name, size in splits.items():

@@ -101,9 +101,7 @@ class Loop:
         )
         passes = self.trainer.passes
         then = policies.frozen_policy(run, passes) if config.asynchronous.keeps_sampled_policy else None
-        prepare = partial(
-            grpo.TrainingBatch.of, group_size=config.rollout.samples_per_prompt, settings=config.optimizer
-        )
+        prepare = partial(grpo.TrainingBatch.of, config=config)
         self.schedule = Schedule(
             config.asynchronous, config.steps, self.sync, self._queue, prepare, passes, then
         )

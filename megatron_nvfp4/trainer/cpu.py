@@ -155,4 +155,5 @@ class _TorchWithoutCuda:
     def _create(factory: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         if str(kwargs.get("device")).startswith("cuda"):
             kwargs["device"] = "cpu"
+        kwargs.pop("pin_memory", None)
         return factory(*args, **kwargs)

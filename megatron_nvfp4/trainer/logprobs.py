@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
-from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.trainer.quantize.weight_quantizer import fixed_weights
 from megatron_nvfp4.trainer.sites import Model, chunks_of, language_models
 
@@ -20,19 +20,23 @@ def measure_probe(model: Model, vocab_size: int) -> tuple[list[list[int]], list[
     the sequences, and the logprob of each token but a sequence's first.
     """
     chunks, first = chunks_of(model), language_models(model)[0]
-    if first.config.context_parallel_size > 1:
-        raise InputError(
-            "The logprob probe does not run under context parallelism. Give engines check='none'."
-        )
-    ranks = first.config.tensor_model_parallel_size
-    length = -(-_LENGTH // ranks) * ranks
+    context = first.pg_collection.cp
+    multiple = first.config.tensor_model_parallel_size * (2 * context.size() if context.size() > 1 else 1)
+    length = -(-_LENGTH // multiple) * multiple
     tokens = torch.randint(vocab_size, (_SEQUENCES, length + 1), generator=torch.Generator().manual_seed(0))
     tokens = tokens.to(next(first.parameters()).device)
-    inputs, labels = tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous()
-    positions = torch.arange(length, device=tokens.device).expand(_SEQUENCES, -1)
+    own = torch.arange(length, device=tokens.device)
+    if context.size() > 1:  # an early and a late piece, as Megatron splits a sequence
+        own = own.view(2 * context.size(), -1)[[context.rank(), -1 - context.rank()]].flatten()
+    inputs, labels, positions = tokens[:, own], tokens[:, own + 1], own.expand(_SEQUENCES, -1)
+
+    def logprobs(losses: Tensor, **_: Any) -> list[list[float]]:
+        whole = losses.new_zeros(_SEQUENCES, length).index_copy(1, own, -losses.detach())
+        dist.all_reduce(whole, group=context)
+        return whole.tolist()
 
     def step(_: Iterator, chunk: Any) -> tuple[Tensor, Callable]:
-        return chunk(inputs, positions, None, labels=labels), lambda losses, **_: (-losses).tolist()
+        return chunk(inputs, positions, None, labels=labels), logprobs
 
     training = [module for chunk in chunks for module in chunk.modules() if module.training]
     try:

@@ -17,6 +17,11 @@ LAYOUTS = {
     "data": (2, []),
     "tensor": (2, ["parallel.tensor=2"]),
     "expert": (2, ["parallel.expert=2", "recompute=true"]),
+    "context": (2, ["parallel.context=2", "optimizer.micro_batch_tokens=40"]),
+    "packed_stages": (
+        2,
+        ["parallel.pipeline=2", "parallel.virtual_stages=2", "optimizer.micro_batch_tokens=30"],
+    ),
     "expert_tensor": (2, ["parallel.expert_tensor=2"]),
     "uneven_pipeline": (2, ["parallel.pipeline=2", "parallel.first_stage_layers=1"]),
     "virtual_stages": (2, ["parallel.pipeline=2", "parallel.virtual_stages=2"]),

@@ -5,15 +5,15 @@ from itertools import batched
 from typing import Any
 
 import torch
-from megatron.core import parallel_state
 from torch import Tensor
 
+from megatron_nvfp4.rl.learner.batching import own_microbatches
 from megatron_nvfp4.rl.learner.objective import group_advantages, token_losses
 from megatron_nvfp4.rl.learner.optimizer import Trainer
 from megatron_nvfp4.rl.learner.passes import MicroBatch, Passes
-from megatron_nvfp4.rl.learner.routing_replay import padded_routes
+from megatron_nvfp4.rl.learner.routing_replay import arranged_routes
 from megatron_nvfp4.rl.rollouts import Rollouts
-from megatron_nvfp4.rl.setup.config import Objective, Optimizer
+from megatron_nvfp4.rl.setup.config import Objective, RunConfig
 from megatron_nvfp4.sampler.types import Sample
 from megatron_nvfp4.trainer.ranks import current_device
 
@@ -27,15 +27,13 @@ class TrainingBatch:
     groups_with_signal: int
 
     @classmethod
-    def of(cls, rollouts: Rollouts, group_size: int, settings: Optimizer) -> "TrainingBatch":
+    def of(cls, rollouts: Rollouts, config: RunConfig) -> "TrainingBatch":
         """Each update gets the same samples under every parallel layout."""
-        rewards = torch.tensor(rollouts.rewards).view(-1, group_size)
+        rewards = torch.tensor(rollouts.rewards).view(-1, config.rollout.samples_per_prompt)
         advantages = group_advantages(rewards)
         pairs = zip(rollouts.samples, advantages.flatten().tolist(), strict=True)
-        updates = [
-            [_micro_batch(part) for part in batched(replica_share(list(update)), settings.micro_batch_size)]
-            for update in batched(pairs, len(rollouts.samples) // settings.updates_per_step)
-        ]
+        size = len(rollouts.samples) // config.optimizer.updates_per_step
+        updates = [_micro_batches(update, config) for update in batched(pairs, size)]
         return cls(rollouts, updates, int(advantages.any(1).sum()))
 
     @property
@@ -75,17 +73,22 @@ def learn(
     }
 
 
-def replica_share[T](items: list[T]) -> list[T]:
-    return items[parallel_state.get_data_parallel_rank() :: parallel_state.get_data_parallel_world_size()]
+def _micro_batches(update: tuple[tuple[Sample, float], ...], config: RunConfig) -> list[MicroBatch]:
+    lengths = [len(sample.prompt) + len(sample.response) - 1 for sample, _ in update]
+    packed = config.optimizer.micro_batch_tokens is not None
+    return [
+        _micro_batch([update[index] for index in chosen], packed)
+        for chosen in own_microbatches(lengths, config.optimizer, config.parallel)
+    ]
 
 
-def _micro_batch(part: tuple[tuple[Sample, float], ...]) -> MicroBatch:
-    batch = MicroBatch.of([(sample.prompt, sample.response) for sample, _ in part])
+def _micro_batch(part: list[tuple[Sample, float]], packed: bool) -> MicroBatch:
+    batch = MicroBatch.of([(sample.prompt, sample.response) for sample, _ in part], packed)
     values = {
         "sampler": [logprob for sample, _ in part for logprob in sample.logprobs],
         "advantages": [advantage for sample, advantage in part for _ in sample.response],
     }
     batch.per_token |= {name: torch.tensor(flat, device=current_device()) for name, flat in values.items()}
     if routes := [sample.routes for sample, _ in part if sample.routes is not None]:
-        batch.routes = padded_routes(routes, batch.inputs.shape[1]).to(current_device())
+        batch.routes = arranged_routes(routes, batch.layout)
     return batch

@@ -5,42 +5,53 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
-from megatron.core.tensor_parallel import vocab_parallel_cross_entropy
 from torch import Tensor
 
-from megatron_nvfp4.numerics import token_logprobs
 from megatron_nvfp4.rl.learner.routing_replay import forget_routes, replayed
-from megatron_nvfp4.trainer.quantize.apply import is_bitwise
+from megatron_nvfp4.trainer.head import Head
 from megatron_nvfp4.trainer.quantize.weight_quantizer import fixed_weights
 from megatron_nvfp4.trainer.ranks import current_device
+from megatron_nvfp4.trainer.sequences import SequenceLayout, from_all_contexts
+from megatron_nvfp4.trainer.sites import language_models
 
 
 @dataclass
 class MicroBatch:
-    """`inputs` is padded on the right; `answering` marks the positions that predict a response token."""
+    """`inputs`, `answering` and `places` are this context rank's part; all else is whole on every rank."""
 
+    layout: SequenceLayout
     inputs: Tensor
     answering: Tensor
+    """Marks the positions that predict a response token."""
+    places: Tensor
+    """Which of the targets those predict."""
     targets: Tensor
+    lengths: list[int]
+    """Of the responses."""
     # Flat tensors with an entry for each target. Those that a pass computes exist on the last stage only.
     per_token: dict[str, Tensor] = field(default_factory=dict)
     routes: Tensor | None = None
 
     @classmethod
-    def of(cls, pairs: Sequence[tuple[list[int], list[int]]]) -> "MicroBatch":
-        multiple = parallel_state.get_tensor_model_parallel_world_size()  # sequence parallelism splits it
-        length = -(-max(len(prompt) + len(response) - 1 for prompt, response in pairs) // multiple) * multiple
-        inputs = torch.zeros(len(pairs), length, dtype=torch.long)
-        answering = torch.zeros(len(pairs), length, dtype=torch.bool)
-        for row, (prompt, response) in enumerate(pairs):
-            seen = prompt + response[:-1]
-            inputs[row, : len(seen)] = torch.tensor(seen)
-            answering[row, len(prompt) - 1 : len(seen)] = True
-        targets = torch.tensor([token for _, response in pairs for token in response])
-        device = current_device()
-        return cls(inputs.to(device), answering.to(device), targets.to(device))
+    def of(cls, pairs: Sequence[tuple[list[int], list[int]]], packed: bool = False) -> "MicroBatch":
+        layout = SequenceLayout.of([len(prompt) + len(response) - 1 for prompt, response in pairs], packed)
+        seen = torch.tensor([token for prompt, response in pairs for token in prompt + response[:-1]])
+        predicts = torch.tensor(
+            [flag for prompt, response in pairs for flag in [0] * (len(prompt) - 1) + [1] * len(response)]
+        )
+        places = layout.arrange(predicts.cumsum(0) * predicts - 1, -1)
+        targets = torch.tensor(
+            [token for _, response in pairs for token in response], device=current_device()
+        )
+        lengths = [len(response) for _, response in pairs]
+        return cls(layout, layout.arrange(seen, 0), places >= 0, places[places >= 0], targets, lengths)
+
+    @property
+    def counted(self) -> Tensor:
+        """How many of this rank's tokens the loss is averaged over."""
+        kept = self.per_token.get("kept")
+        return (self.answering if kept is None else kept[self.places]).sum(dtype=torch.int)
 
 
 # Takes a microbatch and its logprobs, and gives a loss for each token.
@@ -73,12 +84,16 @@ class Passes:
         def step(remaining: Iterator[MicroBatch], chunk: Any) -> tuple[Tensor, Callable]:
             batch = next(remaining)
 
-            def loss(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-                total = token_losses(batch, self._logprobs(logits, batch)).sum()
-                return total, batch.answering.sum(dtype=torch.int), total.detach().clone()
+            def loss(logprobs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+                total = token_losses(batch, logprobs).sum()
+                return total, batch.counted, total.detach().clone()
+
+            def finish(hidden_states: Tensor, **_: Any) -> Tensor:
+                return self._logprobs(chunk, hidden_states, batch)
 
             with replayed(chunk, batch.routes if self.replays_routing else None):
-                return chunk(batch.inputs, None, None), loss
+                options = {"packed_seq_params": batch.layout.packing, "output_processor": finish}
+                return chunk(batch.inputs, None, None, **options), loss
 
         losses = get_forward_backward_func()(
             forward_step_func=step,
@@ -93,11 +108,8 @@ class Passes:
             forget_routes(self.chunks)
         return losses
 
-    def _logprobs(self, logits: Tensor, batch: MicroBatch) -> Tensor:
-        if is_bitwise(self.chunks):
-            return token_logprobs(logits[batch.answering], batch.targets, self.temperature)
-        logits = logits[batch.answering].float() / self.temperature
-        first_column = parallel_state.get_tensor_model_parallel_rank() * logits.shape[1]
-        if first_column + logits.shape[1] > self.vocab_size:  # the sampler has no padding to draw
-            logits[:, self.vocab_size - first_column :] = -torch.inf
-        return -vocab_parallel_cross_entropy(logits, batch.targets)
+    def _logprobs(self, chunk: Any, hidden: Tensor, batch: MicroBatch) -> Tensor:
+        head, count = Head(language_models(chunk)[0], self.vocab_size, self.temperature), len(batch.targets)
+        logprobs, entropy = head.logprobs(hidden, batch.answering, batch.targets[batch.places])
+        batch.per_token["entropy"] = from_all_contexts(entropy, batch.places, count)
+        return from_all_contexts(logprobs, batch.places, count)

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from megatron_nvfp4.errors import RunError
-from megatron_nvfp4.rl.learner.grpo import replica_share
+from megatron_nvfp4.rl.learner.batching import replica_share
 from megatron_nvfp4.rl.learner.optimizer import Trainer
 from megatron_nvfp4.rl.learner.passes import MicroBatch, Passes
 from megatron_nvfp4.rl.output.display import Display

@@ -10,16 +10,14 @@ from megatron.core import parallel_state
 from megatron.core.transformer.moe.router_replay import RouterReplay, RouterReplayAction
 from torch import Tensor
 
+from megatron_nvfp4.trainer.sequences import SequenceLayout
 from megatron_nvfp4.trainer.sites import Model, layers_of
 
 
-def padded_routes(routes: Sequence[np.ndarray], length: int) -> Tensor:
-    """[length, samples, layers, top k], from each sample's [tokens, layers, top k]."""
-    layers, top_k = routes[0].shape[1:]
-    padded = torch.arange(top_k, dtype=torch.int16).repeat(length, len(routes), layers, 1)
-    for column, route in enumerate(routes):
-        padded[: len(route), column] = torch.from_numpy(route)
-    return padded
+def arranged_routes(routes: Sequence[np.ndarray], layout: SequenceLayout) -> Tensor:
+    """[length, rows, layers, top k], from each sample's [tokens, layers, top k]."""
+    joined = torch.from_numpy(np.concatenate(routes))
+    return layout.arrange(joined, torch.arange(joined.shape[2])).transpose(0, 1)
 
 
 @contextmanager

@@ -104,6 +104,8 @@ class Optimizer(Section):
     clip_grad: PositiveFloat = 1.0
     updates_per_step: PositiveInt = 1
     micro_batch_size: PositiveInt = 4
+    micro_batch_tokens: PositiveInt | None = None
+    """Packs samples up to this many tokens, in place of `micro_batch_size`."""
     trainable_layers: _Layers | None = None
     distributed: bool = False
     overlap_communication: bool = False

@@ -24,7 +24,7 @@ def check_layout(config: RunConfig, ranks: int) -> tuple[ModelShapes, PrecisionP
     if problems := sharding_problems(plan, shapes, config.parallel):
         raise InputError("\n".join(f"parallel: {problem}" for problem in problems))
     config.parallel.require_ranks(ranks)
-    _check_batches(config, ranks // (config.parallel.tensor * config.parallel.pipeline))
+    _check_batches(config, ranks // config.parallel.ranks_per_replica)
     _check_trainable_layers(config, len(shapes.layer_names))
     check_parallelism(shapes, config.parallel)
     return shapes, plan
@@ -43,7 +43,7 @@ def _model_config(config: RunConfig) -> dict[str, Any]:
 def _check_bitwise(config: RunConfig, shapes: ModelShapes, plan: PrecisionPlan) -> None:
     require_bitwise_family(shapes.model_type)
     require_bitwise_plan(plan, config.backend)
-    for name in ("tensor", "expert_tensor"):
+    for name in ("tensor", "context", "expert_tensor"):
         if getattr(config.parallel, name) > 1:
             raise InputError(
                 f"Bitwise mode does not cover parallel.{name}, which splits sums between ranks. Use expert "
@@ -57,10 +57,9 @@ def _check_batches(config: RunConfig, replicas: int) -> None:
         "data-parallel replicas": replicas,
     }
     if config.parallel.virtual_stages:
-        parts |= {
-            "optimizer.micro_batch_size": config.optimizer.micro_batch_size,
-            "parallel.pipeline": config.parallel.pipeline,
-        }
+        if config.optimizer.micro_batch_tokens is None:
+            parts["optimizer.micro_batch_size"] = config.optimizer.micro_batch_size
+        parts["parallel.pipeline"] = config.parallel.pipeline
     left = config.rollout.samples_per_step
     for size in parts.values():
         if left % size:

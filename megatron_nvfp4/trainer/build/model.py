@@ -38,6 +38,7 @@ def transformer_config(model: Architecture, parallel: Parallelism, **overrides: 
         "use_cpu_initialization": not torch.cuda.is_available(),
         "tensor_model_parallel_size": parallel.tensor,
         "sequence_parallel": parallel.tensor > 1,
+        "context_parallel_size": parallel.context,
         "expert_model_parallel_size": parallel.expert,
         "expert_tensor_parallel_size": parallel.expert_tensor,
         "pipeline_model_parallel_size": parallel.pipeline,
@@ -82,6 +83,7 @@ def _build_chunk(model: Architecture, config: TransformerConfig, stage: int | No
     if chunk.pre_process and model.embedding_multiplier != 1:
         chunk.embedding.register_forward_hook(lambda _, __, out: out * model.embedding_multiplier)
     if chunk.post_process and model.logit_divisor != 1:
+        chunk.logit_divisor = model.logit_divisor  # `Head`'s backward does not pass through the hook
         chunk.output_layer.register_forward_hook(lambda _, __, out: (out[0] / model.logit_divisor, out[1]))
     return chunk
 

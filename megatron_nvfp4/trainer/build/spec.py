@@ -11,9 +11,9 @@ from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec_for_ba
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.moe.experts import GroupedMLPSubmodules, TEGroupedMLP
 from megatron.core.transformer.moe.moe_layer import MoELayer
-from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
+from torch import nn
 
+from megatron_nvfp4.trainer.build.attention import CausalAttention
 from megatron_nvfp4.trainer.build.grouped import GroupedLinear
 
 
@@ -56,21 +56,6 @@ class RMSNorm(nn.RMSNorm):
     def __init__(self, config: Any, hidden_size: int, eps: float = 1e-5, **_: Any) -> None:
         super().__init__(hidden_size, eps=eps, dtype=config.params_dtype)
         self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
-
-
-class CausalAttention(nn.Module):
-    """Unlike Megatron's local attention, this never stores a sequence-by-sequence matrix."""
-
-    def __init__(self, config: Any, softmax_scale: float | None = None, **_: Any) -> None:
-        super().__init__()
-        self.scale = softmax_scale
-
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
-        query, key, value = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))
-        out = scaled_dot_product_attention(
-            query, key, value, is_causal=True, scale=self.scale, enable_gqa=True
-        )
-        return out.permute(2, 0, 1, 3).flatten(2)
 
 
 class _GroupedExperts(LocalSpecProvider):

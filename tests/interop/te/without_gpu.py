@@ -20,7 +20,7 @@ from transformer_engine.pytorch.tensor.nvfp4_tensor import NVFP4Quantizer, NVFP4
 from megatron_nvfp4.formats import LinearNumerics
 from megatron_nvfp4.numerics import MXFP8, NVFP4, quantize
 from megatron_nvfp4.numerics.linear import linear
-from megatron_nvfp4.trainer.build.spec import CausalAttention
+from megatron_nvfp4.trainer.build.attention import CausalAttention
 from tests.support.models import layout
 
 CAPABILITY = SimpleNamespace(major=10, minor=0, multi_processor_count=148)
