@@ -25,6 +25,7 @@ READ = (
     "--enable-waterfill",
 )
 _MODULES = {"sglang.launch_server": "sglang", "vllm.entrypoints.openai.api_server": "vllm"}
+_DEEPEST = 8
 _WHOLE_NAMES = ("--model", "--")
 
 
@@ -61,7 +62,7 @@ def json_option(launch: Launch, flag: str) -> dict[str, Any]:
     try:
         for word, following in zip(launch.words, [*launch.words[1:], ""], strict=False):
             name, equals, value = word.partition("=")
-            start, *keys = name.split(".")
+            start, *keys = name.split(".", _DEEPEST)
             if keys and flag_name(start) == flag:
                 value, inner = value if equals else following, content
                 for key in keys[:-1]:
@@ -70,6 +71,7 @@ def json_option(launch: Launch, flag: str) -> dict[str, Any]:
                 is_json = value.startswith(("[", "{"))
                 inner[keys[-1].rstrip("+")] = listed or (json.loads(value) if is_json else value)
         content = content or json.loads(launch.literal(flag) or "{}")
+        str(content)  # raises for a nesting that only the parser takes
     except (ValueError, TypeError, AttributeError, RecursionError):
         content = None
     if not isinstance(content, dict) or not isinstance(content.get("ignore", []), list):

@@ -11,14 +11,14 @@ from megatron_nvfp4.errors import InputError
 # The variables that can change a number. The rest of a user's environment is never interpreted.
 RELEVANT_VARIABLE = re.compile(
     r"(NVTE_(NVFP4_|BACKWARD_|USE_FAST_)|FLASHINFER_(NVFP4|DISABLE_FP4)|TRTLLM_DISABLE_FP4"
-    r"|SGLANG_\w*FP4_|MEGATRON_NVFP4_(RECIPE|ENGINE)\b)\w*"
+    r"|SGLANG_\w{0,60}FP4_|MEGATRON_NVFP4_(RECIPE|ENGINE)\b)\w*"
 )
 # The flags and overrides that can.
 AUDITED_FLAG = re.compile(
     r"(?<![\w-])--(sglang-)?((bf|fp)16|fp[48][-_]|nvfp4|recipe|first.last|num.layers|te.precision|quantization"
     r"|kv.cache.dtype|moe.(runner.|a2a.)?backend|[te]p\b|(tensor|expert|pipeline)[\w-]*parallel|dtype|config\b"
     r"|enable.expert.parallel|moe.grouped.gemm|custom.megatron.init"
-    r"|\w+.shared.experts.fusion|rollout.num.gpus.per)|(?<![\w.])\+*(policy|actor_rollout_ref)\.[\w.]+="
+    r"|\w+.shared.experts.fusion|rollout.num.gpus.per)|(?<![\w.+])\+*(policy|actor_rollout_ref)\.[\w.]+="
 )
 
 type Role = Literal["trainer", "sampler"]
@@ -36,20 +36,20 @@ class Launch:
     set_after_import: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
     """Why the process may start with something other than what was read."""
+    _indexed: tuple[list[str], dict[str | None, int]] = field(default=([], {}), repr=False, compare=False)
 
     def has(self, *flags: str) -> bool:
-        return any(flag_name(word) in flags for word in self.words)
+        return any(flag in self._last_places() for flag in flags)
 
     def value(self, *flags: str) -> str | None:
         """The last one's value, as argparse takes it."""
-        for index in reversed(range(len(self.words))):
-            if flag_name(word := self.words[index]) in flags:
-                if "=" in word:
-                    return word.partition("=")[2]
-                if index + 1 == len(self.words) or self.words[index + 1].startswith("--"):
-                    raise InputError(f"{self.source}: {word} has no value. Add one.")
-                return self.words[index + 1]
-        return None
+        if (index := max(self._last_places().get(flag, -1) for flag in flags)) < 0:
+            return None
+        if "=" in (word := self.words[index]):
+            return word.partition("=")[2]
+        if index + 1 == len(self.words) or self.words[index + 1].startswith("--"):
+            raise InputError(f"{self.source}: {word} has no value. Add one.")
+        return self.words[index + 1]
 
     def choice(self, *flags: str) -> str | None:
         value = self.literal(*flags)
@@ -77,6 +77,11 @@ class Launch:
                 f"{self.source}: {flags[0]} is '{value}', which only a shell knows. Write its value."
             )
         return value
+
+    def _last_places(self) -> dict[str | None, int]:
+        if self._indexed[0] != self.words:
+            self._indexed = [*self.words], {flag_name(word): index for index, word in enumerate(self.words)}
+        return self._indexed[1]
 
 
 def flag_name(word: str) -> str | None:

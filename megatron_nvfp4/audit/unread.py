@@ -31,7 +31,7 @@ def report_unread(launch: Launch, read: Collection[str], report: Report) -> None
         if flag_name(name.partition(".")[0]) in read or re.match(r"--(no|sglang|speculative)[-_]", word):
             continue
         value = value if equals else "on" if following[:1] in ("", "-") else following
-        keys_inside = " ".join(re.findall(r"""(\w++)["']?:""", value)) if value.startswith("{") else ""
+        keys_inside = " ".join(re.findall(r"""\b(\w++)["']?:""", value)) if value.startswith("{") else ""
         if _CHANGES_NUMBERS.search(f"{name} {keys_inside}") and value.lower() not in _OFF:
             names.append(name.lstrip("+"))
     if names := list(dict.fromkeys(names)):

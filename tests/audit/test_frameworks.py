@@ -57,6 +57,8 @@ def test_a_config_file_that_the_script_writes_or_that_is_missing(tmp_path):
         ("rollout", "python run_grpo.py policy.generation.backend=trtllm", "trtllm"),
         ("rollout", "python run_grpo.py policy.generation.quant_cfg=NVFP4_CFG", "generation.quant_cfg"),
         ("trainer", "python run_grpo.py policy.quant_cfg=NVFP4_CFG", "policy.quant_cfg"),
+        ("rollout", "python run.py actor_rollout_ref.rollout.quantization=$Q", "quantization as unset"),
+        ("rollout", "python run.py actor_rollout_ref.rollout.name=${ENGINE:-sglang}", "name as sglang"),
         ("trainer", "python run_grpo.py --config absent.yaml", "absent.yaml"),
         ("trainer", "python train.py --bf16 --kitchen-config-file k.yaml", "--kitchen-config-file"),
         ("trainer", "python train.py mixed_precision=bf16_with_nvfp4_mixed", "mixed_precision"),

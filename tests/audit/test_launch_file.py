@@ -1,3 +1,4 @@
+import cProfile
 import subprocess
 
 import pytest
@@ -139,3 +140,68 @@ def test_a_command_in_the_output_of_env_starts_no_job(tmp_path):
 def test_a_file_name_is_not_taken_for_flags():
     with pytest.raises(InputError, match="holds no flags"):
         read_launch(None, "settings.sh")
+
+
+@pytest.mark.parametrize(
+    ("text", "limit"),
+    [
+        ("X=1\n" * 2**18 + "X", "1,024 KiB"),
+        ("cat | " * 20_001 + "cat", "pipes and brackets"),
+        ("X=1\n" * 90_000, "parsed pieces"),
+        ("f() { f; f; }\nf", "call itself"),
+        ("X='" + "a " * 9000 + "'\nfor a in $X; do for b in $X; do :; done; done", "steps"),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_a_script_past_a_limit_is_refused(text, limit, tmp_path):
+    with pytest.raises(InputError, match=limit):
+        launch_from(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    ("start", "line"), [("", "cat > f <<END\nx\nEND\n"), ("python train.py \\\n", " --a 1 \\\n")]
+)
+def test_the_work_on_heredocs_and_continued_lines_is_linear(start, line, tmp_path):
+    def calls(lines):
+        profile = cProfile.Profile()
+        profile.runcall(launch_from, tmp_path, f"{start}{line * lines} --bf16")
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert calls(800) < 4.1 * calls(200)
+
+
+@pytest.mark.parametrize(
+    ("command", "arrives", "doubt"),
+    [
+        ("ray job submit -- python train.py", "all", "do not reach a running Ray cluster"),
+        ("ray start --head\nray job submit -- python train.py", "all", None),
+        (
+            f'ray job submit --runtime-env-json \'{{"env_vars": {{"{A}": "none"}}}}\' -- python train.py',
+            "none",
+            None,
+        ),
+        ("docker run --gpus all image python train.py", None, "will not reach the container"),
+        (f"docker run -e {A} image python train.py", "all", None),
+        ("apptainer exec --cleanenv image.sif python train.py", None, "will not reach the container"),
+        ("srun --container-image=x python train.py", "all", None),
+        ("srun --export=PATH python train.py", None, "will not reach Slurm's job"),
+        ("ssh node python train.py", None, "will not reach the other host"),
+        ("mpirun -np 2 python train.py", "all", "do not reach ranks on other nodes"),
+    ],
+)
+def test_what_a_launcher_passes_on(command, arrives, doubt, tmp_path):
+    launch = launch_from(tmp_path, f"export {A}=all\n{command}")
+    assert launch.env.get(A) == arrives
+    assert [doubt in each for each in launch.doubts] == [True] * (doubt is not None)
+
+
+@pytest.mark.parametrize(
+    ("text", "doubt"),
+    [
+        ('ARGS = "--bf16 --fp4-format e2m1"', "uses the flag --bf16"),
+        (f'os.environ.pop("{A}")', f"uses the variable {A}"),
+        (f'os.environ["{A}"] = "all"\nif x:\n  os.environ["{A}"] = "none"', "another value"),
+    ],
+)
+def test_what_a_python_script_does_besides_is_named(text, doubt, tmp_path):
+    assert [doubt in each for each in launch_from(tmp_path, text, "train.py").doubts] == [True]

@@ -33,18 +33,14 @@ def trainer(keys: Overrides) -> Launch:
 
 def sampler(keys: Overrides, shapes: ModelShapes) -> Launch:
     backend = keys.take(f"{_GENERATION}.backend") or "vllm"
+    keys.take(f"{_GENERATION}.real_quant_export_cpu_offload")  # on by default, and changes no number
     if backend == "sglang":
         section = f"{_GENERATION}.sglang_cfg"
         env = keys.section(f"{section}.env_vars")
         words = ["sglang.launch_server", *keys.flags(section), *keys.flags(f"{_GENERATION}.sglang_kwargs")]
         return keys.side(words, env, section, f"{_GENERATION}.quant", f"{_GENERATION}.real_quant")
     if backend != "vllm":
-        launch = keys.side([], {})
-        launch.doubts = [
-            *launch.doubts,
-            f"{launch.source} samples with {backend}, and audit reads only the settings of SGLang and vLLM.",
-        ]
-        return launch
+        return keys.unknown_engine(backend)
     env = keys.section(f"{ENGINE}.env_vars") | {ENGINE_VARIABLE: "vllm"}
     words = keys.flags(ENGINE, "tensor_parallel_size", "kv_cache_dtype") + _quantization(keys, shapes)
     words += ["--enable-expert-parallel"] * (keys.take(f"{ENGINE}.expert_parallel_size") not in (None, "1"))
@@ -70,7 +66,7 @@ def _quantization(keys: Overrides, shapes: ModelShapes) -> list[str]:
             if any(keyword in linear.name_of(0) for keyword in keywords)
         ]
     elif precision and not keys.peek(f"{_GENERATION}.quant_cfg"):
-        return ["--quantization=unquant", *[f"--dtype={precision}"] * ("$" not in precision)]
+        return ["--quantization=unquant", f"--dtype={precision}"]
     else:
         return []
     ignore += [f"*.layers.{layer}.*" for layer in range(count) if not first <= layer < count - last]

@@ -28,12 +28,7 @@ def trainer(keys: Overrides) -> Launch:
 def sampler(keys: Overrides) -> Launch:
     engine = keys.take(f"{_ROLLOUT}.name") or "vllm"
     if engine not in ("sglang", "vllm"):
-        launch = keys.side([], keys.section(_VARIABLES))
-        launch.doubts = [
-            *launch.doubts,
-            f"{launch.source} samples with {engine}, and audit reads only the settings of SGLang and vLLM.",
-        ]
-        return launch
+        return keys.unknown_engine(engine)
     words = [engine, "serve", *keys.flags(_ROLLOUT, "dtype", "data_parallel_size")]
     words.append(f"--tensor-parallel-size={keys.take(f'{_ROLLOUT}.tensor_model_parallel_size') or 2}")
     if (experts := keys.take(f"{_ROLLOUT}.expert_parallel_size")) not in (None, "1"):

@@ -1,6 +1,7 @@
 """Finds the variables that a Python script sets, without running it."""
 
 import ast
+import re
 import warnings
 from collections.abc import Iterator
 
@@ -8,11 +9,17 @@ from megatron_nvfp4.audit.launch import AUDITED_FLAG, RELEVANT_VARIABLE, Launch
 from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.targets.transformer_engine import FIELD_VARIABLES
 
+MAX_TOKENS = 300_000
 _IMPORTS_TRANSFORMER_ENGINE = ("megatron", "transformer_engine")
 
 
 def read_python_script(text: str, launch: Launch) -> None:
     """Takes `os.environ[...] = ...`, `setdefault`, `update`, and any dictionary of variables."""
+    if len(re.findall(r"\w+|\S", text)) > MAX_TOKENS:
+        raise InputError(
+            f"{launch.source} passes the limit of {MAX_TOKENS:,} words and signs. Audit the output of `env` "
+            "from inside the job."
+        )
     try:
         with warnings.catch_warnings(action="ignore"):  # about the script's style
             tree = ast.parse(text)

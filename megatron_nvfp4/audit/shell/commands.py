@@ -118,7 +118,9 @@ class Shell:
         return left[-1] if left else status
 
     def _evaluate(self, text: str) -> Status:
-        if re.search(r"(^|[;&|\n])\s*[$`]", text) and not re.match(r"\s*\$\((conda|\S*mamba|pyenv) ", text):
+        if re.search(r"(^|[;&|\n])[ \t]*[$`]", text) and not re.match(
+            r"\s*\$\((conda|\S*mamba|pyenv) ", text
+        ):
             self.state.doubt(f"evaluates text that only a shell knows. Write it out, or {FROM_INSIDE}")
         return self._run_text(text, self.state.place)
 

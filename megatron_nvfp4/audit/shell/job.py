@@ -14,7 +14,7 @@ _SERVER = re.compile(r"(^|[ /])(sglang\.launch_server|vllm\.entrypoints\S+|(vllm
 _NAMED_LIKE_A_JOB = re.compile(r"torchrun|deepspeed|train|grpo|ppo|serve|nvfp4 run", re.IGNORECASE)
 _SETTING = re.compile(r"--?[a-zA-Z]|\+*\w+\.[\w.]+=|\+\+")
 _HOLDS_FLAGS = re.compile(r"(^|\s)(--\w|\+*(policy|actor_rollout_ref)\.\S+=)")
-_UNKNOWN_WORD = re.compile(r"\$\{?[\w@*]+(\[[@*]\])?([:\-+=].*)?\}?|\$\(.*\)|`.*`", re.DOTALL)
+_UNKNOWN_WORD = re.compile(r"\$\{?[\w@*]+(\[[@*]\])?([:\-+=].*)?\}?|\$\((?!\().*\)|`.*`", re.DOTALL)
 _NAMED_LIKE_FLAGS = re.compile(r"ARG|FLAG|OPT|EXTRA|OVERRIDE|[@*]", re.IGNORECASE)
 
 

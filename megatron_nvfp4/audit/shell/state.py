@@ -15,7 +15,7 @@ from megatron_nvfp4.audit.shell.syntax import MAX_BYTES
 from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.files.text import read_text
 
-MAX_STEPS = 300_000
+MAX_STEPS = 150_000
 CHARACTERS_PER_STEP = 500
 NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 ASSIGNMENT = re.compile(rf"(?P<name>{NAME.pattern})(?P<appends>\+?)=(?P<value>.*)", re.DOTALL | re.ASCII)

@@ -14,7 +14,9 @@ from tree_sitter import Language, Node, Parser
 from megatron_nvfp4.errors import InputError
 
 MAX_BYTES = 1024 * 1024
-MAX_PARSE_SECONDS = 3
+MAX_PARSE_SECONDS = 2
+MAX_OPERATORS = 20_000  # the parser's memory is quadratic in the length of a pipeline
+MAX_NODES = 250_000
 
 _BASH = Language(tree_sitter_bash.language())
 _MISREAD = re.compile(
@@ -32,6 +34,8 @@ class Script:
     def __init__(self, text: str, source: str, *, numbered: bool = True) -> None:
         self.source, self._numbered = source, numbered
         self._original = f"{text}\n".encode(errors="replace")
+        if sum(map(self._original.count, b"|({")) > MAX_OPERATORS:
+            raise self._too_large(f"{MAX_OPERATORS:,} pipes and brackets")
         self._line_ends = [match.start() for match in re.finditer(b"\n", self._original)]
         self._deadline = time.thread_time() + MAX_PARSE_SECONDS
         self._copy = bytearray(self._original)
@@ -85,11 +89,15 @@ class Script:
 
         root = Parser(_BASH).parse(read).root_node
         if time.thread_time() >= self._deadline:
-            raise InputError(
-                f"{self.source} passes the limit of {MAX_PARSE_SECONDS} seconds for parsing. "
-                "Audit the output of `env` from inside the job."
-            )
+            raise self._too_large(f"{MAX_PARSE_SECONDS} seconds for parsing")
+        if root.descendant_count > MAX_NODES:
+            raise self._too_large(f"{MAX_NODES:,} parsed pieces")
         return root
+
+    def _too_large(self, limit: str) -> InputError:
+        return InputError(
+            f"{self.source} passes the limit of {limit}. Audit the output of `env` from inside the job."
+        )
 
     def _repair(self) -> bool:
         """Ends a comment at its line's end, even after a backslash, and a line of several assignments."""

@@ -20,7 +20,7 @@ _PARAMETER = re.compile(
     re.ASCII,
 )
 _SIMPLE = re.compile(r"(\s*)\$(\d|[@*]|\w+)(.*)", re.ASCII | re.DOTALL)
-_BRACES = re.compile(r"\{[^{}\s]*(,|\.\.)[^{}\s]*\}")
+_BRACES = re.compile(r"\{(?=[^{}\s]*\})[^{}\s]*?(,|\.\.)")
 _SUBSTITUTIONS = ("command_substitution", "process_substitution")
 _EXPANSIONS = ("simple_expansion", "expansion", "arithmetic_expansion", *_SUBSTITUTIONS)
 
