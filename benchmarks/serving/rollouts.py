@@ -9,6 +9,7 @@ responses, each server runs as many sequences as its KV cache holds to the end.
 import base64
 import random
 import time
+from unittest import mock
 
 import numpy as np
 
@@ -47,6 +48,18 @@ def distinct_experts(server, prompts, config):
     return [len(np.unique(last[:, layer])) for layer in range(last.shape[1])]
 
 
+def fill(server, chunks, config, recipe):
+    engine = SGLangEngine(server.url, check="none" if recipe == "bf16" else "digest")
+    sizes = {"bucket_bytes": 2**27, "staging_bytes": 2**28, "delta": False}
+    with (
+        # A server without the plugin would first hash all its weights, which takes a minute.
+        mock.patch("megatron_nvfp4.engines.sglang.engine.require_same_model"),
+        WeightSync(chunks, plan_model(recipe, config), [engine], config, **sizes) as sync,
+    ):
+        print(f"{recipe}: the weights took {sync.update().paused_seconds:.1f} s")
+    free_memory()
+
+
 def measure(server, config, arguments, name):
     rates = {}
     for sequences in arguments.sequences:
@@ -81,12 +94,10 @@ def main():
         chunks = lean_model(config, distinct_layers=1)
         for recipe in (arguments.recipe, "bf16"):
             checkpoint = weightless_checkpoint(folder / recipe, config, recipe)
-            with Server(arguments, checkpoint, recipe, ROUTES_FLAG, *flags) as server:
-                engine = SGLangEngine(server.wait().url, check="none" if recipe == "bf16" else "digest")
-                sizes = {"bucket_bytes": 2**27, "staging_bytes": 2**28, "delta": False}
-                with WeightSync(chunks, plan_model(recipe, config), [engine], config, **sizes) as sync:
-                    sync.update()
-                free_memory()
+            with Server(
+                arguments, checkpoint, recipe, ROUTES_FLAG, *flags, plugin=recipe != "bf16"
+            ) as server:
+                fill(server.wait(), chunks, config, recipe)
                 rates[recipe] = measure(server, config, arguments, recipe)
     for case, rate in rates[arguments.recipe].items():
         print(f"{case}: {rate / rates['bf16'][case]:.2f} times BF16")

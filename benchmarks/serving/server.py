@@ -61,11 +61,9 @@ def weightless_checkpoint(folder, config, recipe):
 
 
 class Server:
-    """With the plugin, unless `recipe` is bf16: then it is SGLang as it comes."""
-
-    def __init__(self, arguments, checkpoint, recipe, *flags):
+    def __init__(self, arguments, checkpoint, recipe, *flags, plugin=True):
         shapes = describe_model(checkpoint)
-        request = Request(plan=plan_model(recipe, shapes), shapes=shapes, plugin=recipe != "bf16")
+        request = Request(plan=plan_model(recipe, shapes), shapes=shapes, plugin=plugin)
         settings, key = emit("sglang", request), os.environ.setdefault(KEY_VARIABLE, secrets.token_hex(16))
         self.url, self.log = (
             f"http://127.0.0.1:{arguments.port}",

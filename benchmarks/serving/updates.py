@@ -56,6 +56,7 @@ def main():
     arguments = parser.parse_args()
     config = model_config(arguments)
     flags = ("--load-format", "dummy", "--max-total-tokens", 4096, "--mem-fraction-static", 0.95)
+    flags += ("--disable-decode-cuda-graph", "--disable-prefill-cuda-graph")  # nothing is sampled
     with work_folder(arguments) as folder, megatron_ranks(Parallelism(), seed=0):
         chunks = lean_model(config)
         for recipe in (arguments.recipe, "bf16"):
@@ -63,10 +64,10 @@ def main():
                 weightless_checkpoint(folder / recipe, config, recipe),
                 plan_model(recipe, config),
             )
-            with Server(arguments, checkpoint, recipe, *flags, "--disable-cuda-graph") as server:
-                engine = SGLangEngine(server.wait().url, check="none" if recipe == "bf16" else "digest")
+            with Server(arguments, checkpoint, recipe, *flags) as server:
+                engine = SGLangEngine(server.wait().url)
                 with WeightSync(chunks, plan, [engine], config, delta=False) as sync:
-                    report(f"all weights in {recipe}", sync, 1 if recipe == "bf16" else 2)
+                    report(f"all weights in {recipe}", sync, 2)
                 if recipe != "bf16":
                     with WeightSync(chunks, plan, [engine], config) as sync:
                         for size in arguments.steps:

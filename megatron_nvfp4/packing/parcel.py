@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from megatron_nvfp4.errors import RunError
-from megatron_nvfp4.packing.delta import CHANGE_TYPES, Changes
+from megatron_nvfp4.packing.delta import CHANGE_TYPES, Changes, Located
 from megatron_nvfp4.packing.digest import Digests
 from megatron_nvfp4.packing.windows import ORIGIN, Window
 
@@ -23,7 +23,7 @@ _ROW, _ALIGNMENT = 256, 8
 
 class Item(NamedTuple):
     window: Window
-    content: Tensor | Changes
+    content: Tensor | Changes | Located
 
 
 def wrap(items: Sequence[Item], device: torch.device) -> Tensor:
@@ -79,12 +79,6 @@ def unwrap(parcel: Tensor) -> list[Item]:
 
 
 def _digest(parcel: Tensor) -> int:
-    # Keys are cached by length, and no two parcels are equally long: so the rows are taken in equal runs.
-    digests, rows = Digests(1, parcel.device), parcel[_ROW:].view(-1, _ROW)
-    run = 4096
-    full = len(rows) // run
-    if full:
-        digests.add(0, rows[: full * run].view(full, run, _ROW), ORIGIN)
-    if len(rows) % run:
-        digests.add(0, rows[None, full * run :], (full, 0, 0))
+    digests = Digests(1, parcel.device)
+    digests.add(0, parcel[_ROW:].view(1, -1, _ROW), ORIGIN)
     return digests.read()[0]

@@ -82,3 +82,11 @@ def as_bytes(stack: Tensor) -> Tensor:
     """A view of a stack of tensors, of any type and any number of dimensions, as a window has it."""
     rows = stack.shape[1] if stack.ndim > 1 else 1
     return stack.view(len(stack), rows, -1).view(torch.uint8)
+
+
+def copy_bytes(target: Tensor, source: Tensor) -> None:
+    """Of two windows' bytes. A GPU copies strided rows several times faster eight bytes at a time."""
+    sizes = target.shape[2] | target.storage_offset() | source.storage_offset()
+    if not (sizes | target.stride(0) | target.stride(1) | source.stride(0) | source.stride(1)) % 8:
+        target, source = target.view(torch.int64), source.view(torch.int64)
+    target.copy_(source)

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from megatron_nvfp4.errors import RunError
 from megatron_nvfp4.packing.contents import whole_tensors
-from megatron_nvfp4.packing.delta import Changes, apply_changes
+from megatron_nvfp4.packing.delta import apply_changes
 from megatron_nvfp4.packing.digest import Digests
 from megatron_nvfp4.packing.modelopt import field_name, stored_fields
 from megatron_nvfp4.packing.parcel import Item
-from megatron_nvfp4.packing.windows import Window, as_bytes
+from megatron_nvfp4.packing.windows import Window, as_bytes, copy_bytes
 from megatron_nvfp4.serving.packed_layers import EXPERT_STACKS
 from megatron_nvfp4.serving.served_model import ServedModel, engine_key
 
@@ -22,7 +22,7 @@ from megatron_nvfp4.serving.served_model import ServedModel, engine_key
 type Place = Callable[[nn.Module], tuple[int, int]]
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Held:
     window: Window
     module: nn.Module
@@ -31,6 +31,7 @@ class Held:
     stacked: bool
     ours: bool
     """Only the plugin writes it. The engine's own loader knows nothing of it."""
+    _view: tuple[int, Tensor | None] = (0, None)
 
     @property
     def tensor(self) -> Tensor:
@@ -38,22 +39,31 @@ class Held:
         data = getattr(self.module, self.attribute).data
         return (data if self.stacked else data[None]).narrow(1, self.first_row, self.window.shape[1])
 
+    @property
+    def _in_place(self) -> Tensor | None:
+        """Its bytes in the parameter's own memory, if the types agree. Remembered, to keep pauses short."""
+        parameter = getattr(self.module, self.attribute)
+        if self._view[0] != parameter.data_ptr():
+            same = parameter.dtype == getattr(torch, self.window.dtype)
+            self._view = parameter.data_ptr(), as_bytes(self.tensor) if same else None
+        return self._view[1]
+
     def read(self) -> Tensor:
         """The bytes as a checkpoint has them. Engines keep some routers in float32."""
-        return as_bytes(self.tensor.to(getattr(torch, self.window.dtype)))
+        data = self._in_place
+        return as_bytes(self.tensor.to(getattr(torch, self.window.dtype))) if data is None else data
 
     def write(self, item: Item) -> None:
         shared = item.window.overlap(self.window)
         if shared is None:
             return
-        tensor = self.tensor
-        stored = tensor.to(getattr(torch, self.window.dtype))
-        if isinstance(item.content, Changes):
-            apply_changes(item.content, item.window, as_bytes(stored), self.window)
+        data = self.read()
+        if isinstance(item.content, Tensor):
+            copy_bytes(data[shared.within(self.window)], item.content[shared.within(item.window)])
         else:
-            as_bytes(stored)[shared.within(self.window)].copy_(item.content[shared.within(item.window)])
-        if stored is not tensor:
-            tensor.copy_(stored)
+            apply_changes(item.content, item.window, data, self.window)
+        if self._in_place is None:
+            self.tensor.copy_(data.view(getattr(torch, self.window.dtype)).view_as(self.tensor))
 
 
 class Holdings:
@@ -91,8 +101,7 @@ class Holdings:
 
     def digests(self, helds: Sequence[Held]) -> list[int]:
         digests = Digests(len(helds), self.device)
-        for place, held in enumerate(helds):
-            digests.add(place, held.read(), held.window.start)
+        digests.add_all((place, held.read(), held.window.start) for place, held in enumerate(helds))
         return digests.read()
 
     def _add(self, path: str, wholes: list[Window], stacked: bool, ours: bool) -> None:

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from megatron_nvfp4.errors import InputError, RunError
 from megatron_nvfp4.packing.carriers import PROTOCOL_VERSION, PeerGroup, Ticket, fetch, whereabouts
 from megatron_nvfp4.packing.contents import forward_numerics
+from megatron_nvfp4.packing.delta import Changes, Located
 from megatron_nvfp4.packing.parcel import Item, unwrap
 from megatron_nvfp4.packing.windows import Window
 from megatron_nvfp4.serving.holdings import Holdings
@@ -91,7 +92,8 @@ class Receiver:
         room = None
         if device.type == "cuda":
             cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-            room = (torch.cuda.mem_get_info(device)[0] + cached) // 4  # the engine still serves meanwhile
+            # Waiting changes take three times their parcels' size, and the engine still serves meanwhile.
+            room = (torch.cuda.mem_get_info(device)[0] + cached) // 6
         return {"instance": self._instance, "holds": self._holds, "room": room}
 
     def receive(self, update: str, tickets: list[list[Ticket]], write: bool) -> None:
@@ -103,6 +105,8 @@ class Receiver:
             try:
                 for item in unwrap(parcel):
                     self._holdings.require_known(item.window)
+                    if isinstance(item.content, Changes):
+                        item = Item(item.window, Located.of(item.content, item.window.nbytes))
                     self._waiting.append(item)
                 if write and not failure:
                     self._write()

@@ -27,7 +27,7 @@ class Piece(NamedTuple):
     recipients: frozenset[Recipient]
 
     def take(self, packed: Mapping[str, Tensor]) -> Tensor:
-        return as_bytes(packed[self.field])[self.source].contiguous()
+        return as_bytes(packed[self.field])[self.source]
 
 
 class Audience:

@@ -100,7 +100,7 @@ class WeightSync:
             self._blocks = plan_blocks(self._holdings, plan, shapes)
             self._manifest = Manifest(plan, shapes, fill_buckets(self._blocks, bucket_bytes), device)
             self._survey = ranks.attempt(lambda: Survey(shards, self._blocks, ranks))
-            owner = Owner(self._survey, base_device if delta else None)
+            owner = Owner(self._survey, base_device if delta else None, bucket_bytes)
             self._direct = DirectSender(ranks, self._lanes, owner, self._courier, bucket_bytes, staging_bytes)
             self._connect()
         except BaseException:

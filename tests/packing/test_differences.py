@@ -1,10 +1,11 @@
 import random
+from itertools import pairwise
 
 import pytest
 import torch
 
 from megatron_nvfp4.errors import RunError
-from megatron_nvfp4.packing.delta import apply_changes, find_changes
+from megatron_nvfp4.packing.delta import apply_changes, find_changes, find_changes_in
 from megatron_nvfp4.packing.digest import Digests, total
 from megatron_nvfp4.packing.parcel import Item, unwrap, wrap
 from megatron_nvfp4.packing.windows import ORIGIN, Window
@@ -88,6 +89,21 @@ def test_changes_turn_any_window_of_the_old_bytes_into_the_new(device, shape, sh
         expected = old.clone()
         expected[held.within(outer)] = new[held.within(outer)]
         assert torch.equal(copy, expected)
+
+
+@pytest.mark.parametrize("share", [0.00002, 0.01, 0.3])
+def test_spans_compared_together_have_the_changes_that_each_has_alone(device, share):
+    old = random_bytes(400_000, device=device)
+    new = changed(old, share)
+    spans = [slice(*ends) for ends in pairwise([0, 8, 16, 5000, 5004, 6000, 200_000, 400_000])]
+    new[spans[4]], new[spans[1]] = ~old[spans[4]], old[spans[1]]
+    together = find_changes_in(new, old, spans)
+    assert together[4] is None and together[1].nbytes == 0
+    for changes, span in zip(together, spans, strict=True):
+        if changes is not None:
+            assert torch.equal(changes.positions(), (new[span] != old[span]).nonzero().view(-1))
+            assert torch.equal(changes.values, new[span][changes.positions()])
+        assert (changes is None) == (find_changes(new[span], old[span]) is None)
 
 
 def test_distances_at_each_limit_survive():
