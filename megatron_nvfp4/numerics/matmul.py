@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from megatron_nvfp4.errors import InputError
-from megatron_nvfp4.formats import Format
+from megatron_nvfp4.formats import NVFP4, Format
 from megatron_nvfp4.numerics import operators
 from megatron_nvfp4.numerics.operators import format_key
 from megatron_nvfp4.numerics.quantizer import (
@@ -31,12 +31,17 @@ def forward_product(
     reduce_amax: AmaxReducer | None = None,
     *,
     spare_rows: bool = False,
+    sources: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | QuantizedTensor]:
     """rows·Wᵀ as Blackwell computes it: exact code-times-scale products, outer scales last.
 
     The rows are `x`, or `swiglu(x, probs)`, quantized to `activations`. They are returned too.
     With `spare_rows`, `counts` has one more entry, for last rows that belong to no expert.
+    With `sources`, each sorted row is that row of `x`, which is quantized once however many experts take it.
     """
+    per_tensor = isinstance(activations, NVFP4) and activations.scaling == "per_tensor"
+    if sources is not None and (per_tensor or not isinstance(weights, QuantizedTensor)):
+        x, sources = x.index_select(0, sources), None
     _check(x, probs, weights, counts[:-1] if spare_rows else counts, activations, bias)
     rows: Tensor | QuantizedTensor
     if activations is None:
@@ -47,7 +52,9 @@ def forward_product(
         x_amax, x_format = rows.amax, format_key(activations)
     if not isinstance(weights, QuantizedTensor):
         return operators.product(operand, _listed(weights), counts, bias, True), rows
-    return operators.packed_product(operand, x_amax, x_format, *_parts(weights), counts, bias, x.dtype), rows
+    return operators.packed_product(
+        operand, x_amax, x_format, *_parts(weights), counts, bias, x.dtype, sources
+    ), rows
 
 
 def input_gradient(grad: Tensor, weights: Experts, counts: Tensor) -> Tensor:

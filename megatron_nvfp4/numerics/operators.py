@@ -142,9 +142,13 @@ def packed_product(
     counts: Tensor,
     bias: Tensor | None,
     dtype: torch.dtype,
+    sources: Tensor | None,
 ) -> Tensor:
-    """x·Wᵀ with the outer scales applied last. With `x_format`, `x` holds `quantize_rows`' products."""
-    return x.new_empty(x.shape[0], codes.shape[1], dtype=dtype)
+    """x·Wᵀ with the outer scales applied last. With `x_format`, `x` holds `quantize_rows`' products.
+
+    With `sources`, the rows that are sorted by expert are those rows of `x`.
+    """
+    return x.new_empty((x if sources is None else sources).shape[0], codes.shape[1], dtype=dtype)
 
 
 @operator

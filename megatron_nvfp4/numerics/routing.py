@@ -27,7 +27,8 @@ def routed_experts(
             f"these are {tuple(chosen.shape)} and {tuple(probs.shape)}."
         )
     counts, tokens, row_probs, rows = operators.sort_by_expert(chosen, probs, fc1.shape[0])
-    x = hidden.detach().index_select(0, tokens)
-    x, _ = matmul.forward_product(x, None, fc1, counts, fc1_activations, spare_rows=True)
+    x, _ = matmul.forward_product(
+        hidden.detach(), None, fc1, counts, fc1_activations, spare_rows=True, sources=tokens
+    )
     x, _ = matmul.forward_product(x, row_probs, fc2, counts, fc2_activations, spare_rows=True)
     return operators.add_rows(x, rows)

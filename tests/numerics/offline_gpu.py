@@ -20,7 +20,7 @@ def gpu_kernels(major):
     kernel = operators._kernel
     kernel("gpu", "product")
     properties = mock.Mock(major=major, multi_processor_count=2)
-    hardware = sys.modules[f"{GPU}.wide_product"].hardware
+    hardware = sys.modules[f"{GPU}.hardware"].hardware
     hardware.cache_clear()
     with (
         mock.patch(f"{GPU}.products._compiled", set()),

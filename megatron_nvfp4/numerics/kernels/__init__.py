@@ -16,3 +16,10 @@ def empty_packed(like: Tensor, shape: Sequence[int], fmt: Format) -> tuple[Tenso
     *leading, width = shape
     codes = like.new_empty(*leading, width // fmt.codes_per_byte, dtype=torch.uint8)
     return codes, like.new_empty(*leading, width // fmt.block_size, dtype=torch.uint8)
+
+
+def gathered(x: Tensor, amax: Tensor | None, sources: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """The rows that `sources` names, and their amax."""
+    if sources is None:
+        return x, amax
+    return x.index_select(0, sources), None if amax is None else amax.index_select(0, sources)

@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from megatron_nvfp4.numerics.kernels.gpu.hardware import hardware
 from megatron_nvfp4.numerics.kernels.gpu.memory import dense, optional_dense
 from megatron_nvfp4.numerics.kernels.gpu.tiles import Tiling
-from megatron_nvfp4.numerics.kernels.gpu.wide_product import hardware
 
 _THIN, _SQUARE = Tiling(64, 32, 128, warps=4, stages=4), Tiling(64, 128, 64, warps=4, stages=4)
 _HOPPER = Tiling(128, 256, 64, warps=8, stages=4)

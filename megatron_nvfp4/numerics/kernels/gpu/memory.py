@@ -1,5 +1,6 @@
 """Hands tensors to kernels: dense, aligned, and by address where experts are allocated apart."""
 
+from functools import lru_cache
 from math import gcd
 
 import torch
@@ -37,7 +38,17 @@ def address_table(addresses: tuple[int, ...], like: Tensor, origin: int = 0, shi
     """
     if len(addresses) == 1:
         return None
-    table = like.new_empty(len(addresses), dtype=torch.int64)
+    if not like.is_cuda or torch.cuda.is_current_stream_capturing():  # a graph would outlive a kept table
+        return _table.__wrapped__(addresses, origin, shift, like.device, None)
+    return _table(addresses, origin, shift, like.device, torch.cuda.current_stream())
+
+
+@lru_cache(maxsize=4096)
+def _table(
+    addresses: tuple[int, ...], origin: int, shift: int, device: torch.device, _stream: object
+) -> Tensor:
+    """Parameters stay where they are, and a launch with so many arguments is slow on the host."""
+    table = torch.empty(len(addresses), dtype=torch.int64, device=device)
     for first in range(0, len(addresses), _ADDRESSES_A_LAUNCH):
         _write_addresses[(1,)](
             table, first, origin, shift, addresses[first : first + _ADDRESSES_A_LAUNCH], num_warps=1

@@ -12,6 +12,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from megatron_nvfp4.formats import Format
 from megatron_nvfp4.numerics.kernels.gpu import minifloat
+from megatron_nvfp4.numerics.kernels.gpu.hardware import await_inputs, starts_early
 from megatron_nvfp4.numerics.kernels.gpu.memory import dense, optional_dense
 from megatron_nvfp4.numerics.kernels.gpu.outer_scales import apply_outer_scales
 from megatron_nvfp4.numerics.kernels.gpu.tiles import Tiling, tile_table
@@ -20,6 +21,7 @@ from megatron_nvfp4.numerics.kernels.gpu.tiles import Tiling, tile_table
 def narrow_product(
     x: Tensor,
     x_amax: Tensor | None,
+    sources: Tensor | None,
     codes: Tensor,
     scales: Tensor,
     weight_amax: Tensor | None,
@@ -31,7 +33,7 @@ def narrow_product(
     tiling: Tiling,
 ) -> Tensor:
     """`x` is BF16, and its width a multiple of 32."""
-    (rows, length), width = x.shape, codes.shape[1]
+    rows, length, width = len(x if sources is None else sources), x.shape[1], codes.shape[1]
     out = x.new_empty(rows, width, dtype=dtype)
     if not rows:
         return out
@@ -39,21 +41,22 @@ def narrow_product(
     words = dense(codes).view(torch.int32).flatten(0, 1)
     block = [tiling.columns, tiling.depth // 4 // fmt.codes_per_byte]
     _narrow_product[(len(tiles) * triton.cdiv(width, tiling.columns),)](
-        dense(x), TensorDescriptor.from_tensor(words, block),
+        dense(x), optional_dense(sources), TensorDescriptor.from_tensor(words, block),
         dense(scales), out, tiles, optional_dense(bias), optional_dense(x_amax), optional_dense(weight_amax),
         width, length, fmt.block_size, *scale_settings, tiling.rows, tiling.columns, tiling.depth,
-        num_warps=tiling.warps, num_stages=tiling.stages, enable_fp_fusion=False,
+        num_warps=tiling.warps, num_stages=tiling.stages, enable_fp_fusion=False, launch_pdl=starts_early(x),
     )  # fmt: skip
     return out
 
 
-@triton.jit(do_not_specialize_on_alignment=["bias", "x_amax", "weight_amax"])
+@triton.jit(do_not_specialize_on_alignment=["sources", "bias", "x_amax", "weight_amax"])
 def _narrow_product(
-    x: tl.tensor, codes: tl.tensor, scales: tl.tensor, out: tl.tensor, tiles: tl.tensor,
+    x: tl.tensor, sources: tl.tensor, codes: tl.tensor, scales: tl.tensor, out: tl.tensor, tiles: tl.tensor,
     bias: tl.tensor, x_amax: tl.tensor, weight_amax: tl.tensor,
     WIDTH: tl.constexpr, LENGTH: tl.constexpr, BLOCK: tl.constexpr, UNIT: tl.constexpr,
     PER_TOKEN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs()
     across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     tile = tiles + 4 * (tl.program_id(0) // across)
     expert, start, end = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
@@ -64,21 +67,25 @@ def _narrow_product(
     # Columns past the edge read other weights, and are never stored.
     line = expert.to(tl.int64) * WIDTH + tl.minimum(column, WIDTH - 1)
     whole: tl.constexpr = LENGTH % DEPTH == 0
+    source = row if sources is None else tl.load(sources + row, row < end, 0)
+    if weight_amax is not None:
+        amax = tl.load(weight_amax + expert)
+        if x_amax is not None:
+            amax = tl.load(x_amax + source, row < end) * amax
 
     total = tl.zeros((COLUMNS, ROWS), tl.float32)
     for step in range((LENGTH + DEPTH - 1) // DEPTH):
         depth = step * DEPTH + tl.arange(0, DEPTH)[:, None]
         block = step * (DEPTH // BLOCK) + tl.arange(0, DEPTH // BLOCK)[None, :]
-        values = tl.load(x + row.to(tl.int64) * LENGTH + depth, (row < end) & ((depth < LENGTH) | whole), 0.0)
+        values = tl.load(
+            x + source.to(tl.int64) * LENGTH + depth, (row < end) & ((depth < LENGTH) | whole), 0.0
+        )
         scale = tl.load(scales + line * (LENGTH // BLOCK) + block, (block < LENGTH // BLOCK) | whole, 0)
         words = codes.load([expert * WIDTH + left, step * codes.block_shape[1]]).to(tl.uint32, bitcast=True)
         weights = _widen_nvfp4(words, scale) if BLOCK == 16 else _widen_mxfp8(words, scale)
         total = tl.dot(weights.reshape(COLUMNS, DEPTH), values, total)
 
     if weight_amax is not None:
-        amax = tl.load(weight_amax + expert)
-        if x_amax is not None:
-            amax = tl.load(x_amax + row, row < end) * amax
         total = apply_outer_scales(total * minifloat.PAIR_GAIN, amax, UNIT, PER_TOKEN)
     if bias is not None:
         total += tl.load(bias + line).to(tl.float32)

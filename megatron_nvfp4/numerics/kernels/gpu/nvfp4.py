@@ -5,6 +5,7 @@ import triton.language as tl
 
 from megatron_nvfp4.numerics.kernels.gpu import minifloat
 from megatron_nvfp4.numerics.kernels.gpu.activation import activate
+from megatron_nvfp4.numerics.kernels.gpu.hardware import await_inputs
 from megatron_nvfp4.numerics.kernels.gpu.memory import matrix_at
 from megatron_nvfp4.numerics.kernels.gpu.nvfp4_block import encode_block
 
@@ -23,6 +24,7 @@ def quantize_nvfp4(
 
     The format's settings must be constants: as arguments they cost 28 registers and a sixth of the speed.
     """
+    await_inputs()
     matrix, thread = tl.program_id(1), tl.arange(0, TILE)
     if LANES:
         row = tl.program_id(0).to(tl.int64) * (TILE // LANES) + thread // LANES

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from megatron_nvfp4.formats import NVFP4, Format
+from megatron_nvfp4.numerics.kernels import gathered
 from megatron_nvfp4.numerics.kernels.gpu.dequantize import widen
 from megatron_nvfp4.numerics.kernels.gpu.narrow_product import narrow_product
 from megatron_nvfp4.numerics.kernels.gpu.outer_product import outer_product
@@ -35,29 +36,45 @@ def packed_product(
     counts: Tensor,
     bias: Tensor | None,
     dtype: torch.dtype,
+    sources: Tensor | None,
 ) -> Tensor:
     counts, settings = _beside(counts, x), scale_settings(x_format, fmt)
     if x.dtype == torch.float16 and not isinstance(fmt, NVFP4):
         x = x.float()  # MXFP8's scales reach outside FP16's range.
     tilings = _NARROW_TILINGS if x.dtype == torch.bfloat16 and x.shape[1] % 32 == 0 else {}
 
-    def multiply(x: Tensor, counts: Tensor, experts: int, tiling: Tiling | None) -> Tensor:
+    def multiply(
+        x: Tensor, sources: Tensor | None, counts: Tensor, experts: int, tiling: Tiling | None
+    ) -> Tensor:
         packed = codes[:experts], scales[:experts]
         if tiling:
-            return narrow_product(x, x_amax, *packed, amax, fmt, counts, bias, dtype, settings, tiling)
+            return narrow_product(
+                x, x_amax, sources, *packed, amax, fmt, counts, bias, dtype, settings, tiling
+            )
+        x, row_amax = gathered(x, x_amax, sources)
         return wide_product(
-            x, [widen(*packed, None, fmt, x.dtype)], counts, bias, True, dtype, x_amax, amax, settings
+            x, [widen(*packed, None, fmt, x.dtype)], counts, bias, True, dtype, row_amax, amax, settings
         )
 
     # The first call runs one row through every kernel, so that no later token count waits for the compiler.
-    kind = x.device, codes.shape, x_format, fmt, counts.dtype, bias is not None and bias.dtype, dtype
+    kind = (
+        x.device,
+        codes.shape,
+        x_format,
+        fmt,
+        counts.dtype,
+        bias is not None and bias.dtype,
+        dtype,
+        sources is None,
+    )
     if len(x) and kind not in _compiled:
         one_row = (torch.arange(len(counts), device=x.device) == 0).to(counts.dtype)
         for tiling in (*tilings.values(), None):
-            multiply(x[:1], one_row, 1, tiling)
+            multiply(x[:1], None if sources is None else sources.new_zeros(1), one_row, 1, tiling)
         _compiled.add(kind)
-    chosen = next((tiling for most, tiling in tilings.items() if len(x) <= most * len(counts)), None)
-    return multiply(x, counts, len(counts), chosen)
+    rows = len(x if sources is None else sources)
+    chosen = next((tiling for most, tiling in tilings.items() if rows <= most * len(counts)), None)
+    return multiply(x, sources, counts, len(counts), chosen)
 
 
 def packed_input_gradient(

@@ -11,6 +11,7 @@ from megatron_nvfp4.numerics.kernels.gpu import nvfp4_block
 from megatron_nvfp4.numerics.kernels.gpu.activation import swiglu
 from megatron_nvfp4.numerics.kernels.gpu.amax import row_amax
 from megatron_nvfp4.numerics.kernels.gpu.dequantize import widen
+from megatron_nvfp4.numerics.kernels.gpu.hardware import starts_early
 from megatron_nvfp4.numerics.kernels.gpu.memory import address_table, locate, optional_dense
 from megatron_nvfp4.numerics.kernels.gpu.mxfp8 import quantize_mxfp8
 from megatron_nvfp4.numerics.kernels.gpu.nvfp4 import quantize_nvfp4
@@ -95,5 +96,5 @@ def _launch(
     quantize_nvfp4[triton.cdiv(rows * (lanes or blocks), tile), len(matrices)](
         *operands, optional_dense(amax), amax_stride, blocks, tile, lanes,
         fmt.ceiling, _ERRORS[fmt.four_over_six], bool(fmt.fast_error),
-        num_warps=tile // 32, enable_fp_fusion=False,
+        num_warps=tile // 32, enable_fp_fusion=False, launch_pdl=starts_early(matrices[0]),
     )  # fmt: skip

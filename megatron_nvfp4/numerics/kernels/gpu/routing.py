@@ -5,9 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from megatron_nvfp4.numerics.kernels.gpu.hardware import await_inputs, starts_early
 from megatron_nvfp4.numerics.kernels.gpu.memory import dense
 
-_CHOICES_A_STEP = 1024
+_CHOICES_A_STEP = 2048
 _COLUMNS = 512
 
 
@@ -19,7 +20,7 @@ def sort_by_expert(chosen: Tensor, probs: Tensor, experts: int) -> tuple[Tensor,
     row_probs = probs.new_empty(size)
     _sort_by_expert[(experts + 1,)](
         dense(chosen), dense(probs), counts, tokens, row_probs, rows, size,
-        experts, chosen.shape[1], _CHOICES_A_STEP,
+        experts, chosen.shape[1], _CHOICES_A_STEP, num_warps=8, launch_pdl=starts_early(rows),
     )  # fmt: skip
     return counts, tokens, row_probs, rows
 
@@ -27,7 +28,16 @@ def sort_by_expert(chosen: Tensor, probs: Tensor, experts: int) -> tuple[Tensor,
 def add_rows(x: Tensor, rows: Tensor) -> Tensor:
     out = x.new_empty(len(rows), x.shape[1])
     grid = len(rows), triton.cdiv(x.shape[1], _COLUMNS)
-    _add_rows[grid](dense(x), dense(rows), out, x.shape[1], rows.shape[1], _COLUMNS, num_warps=2)
+    _add_rows[grid](
+        dense(x),
+        dense(rows),
+        out,
+        x.shape[1],
+        rows.shape[1],
+        _COLUMNS,
+        num_warps=2,
+        launch_pdl=starts_early(x),
+    )
     return out
 
 
@@ -37,6 +47,7 @@ def _sort_by_expert(
     rows: tl.tensor, size: tl.tensor, EXPERTS: tl.constexpr, TOP: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program for each expert reads all choices twice: to find its first row, then to place its own."""
+    await_inputs()
     expert = tl.program_id(0)
     earlier = tl.zeros((STEP,), tl.int32)
     for start in range(0, size, STEP):
@@ -65,6 +76,7 @@ def _add_rows(
     x: tl.tensor, rows: tl.tensor, out: tl.tensor,
     WIDTH: tl.constexpr, TOP: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs()
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     choice = tl.arange(0, triton.next_power_of_2(TOP))

@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from megatron_nvfp4.numerics.kernels.gpu.hardware import await_inputs, starts_early
+
 
 class Tiling(NamedTuple):
     """One program's share of a product's output, and how much of the sum it loads at a time."""
@@ -28,7 +30,7 @@ def tile_table(counts: Tensor, experts: int, rows: int, tile_rows: int) -> Tenso
     # Only debug builds keep their assertions.
     _tile_table[(len(table),)](
         counts, table, experts, rows, len(counts), tile_rows,
-        num_warps=1, debug=True, sanitize_overflow=False,
+        num_warps=1, debug=True, sanitize_overflow=False, launch_pdl=starts_early(table),
     )  # fmt: skip
     return table
 
@@ -38,6 +40,7 @@ def _tile_table(
     counts: tl.tensor, table: tl.tensor, experts: tl.tensor, rows: tl.tensor,
     COUNTS: tl.constexpr, TILE_ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs()
     expert = tl.arange(0, triton.next_power_of_2(COUNTS))
     sizes = tl.load(counts + expert, expert < COUNTS, 0).to(tl.int32)
     tl.device_assert(

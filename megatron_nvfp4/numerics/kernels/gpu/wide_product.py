@@ -1,6 +1,5 @@
 """The grouped product of 16-bit or 32-bit operands: one persistent launch over all experts' tiles."""
 
-from functools import cache
 from math import gcd
 
 import torch
@@ -11,6 +10,7 @@ from torch.nn.functional import pad
 from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from megatron_nvfp4.numerics.kernels.gpu.hardware import hardware
 from megatron_nvfp4.numerics.kernels.gpu.memory import address_table, dense, locate, optional_dense
 from megatron_nvfp4.numerics.kernels.gpu.outer_scales import apply_outer_scales
 from megatron_nvfp4.numerics.kernels.gpu.tiles import Tiling, tile_table
@@ -23,13 +23,6 @@ def choose_tiling(device: torch.device, *types: torch.dtype) -> Tiling:
     if hardware(device)[0] == 9:
         return Tiling(128, 256, 64, warps=8, stages=4)
     return Tiling(128, 128, 64, warps=4, stages=2)
-
-
-@cache
-def hardware(device: torch.device) -> tuple[int, int]:
-    """The major compute capability and the number of multiprocessors."""
-    properties = torch.cuda.get_device_properties(device)
-    return properties.major, properties.multi_processor_count
 
 
 def wide_product(
