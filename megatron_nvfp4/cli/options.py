@@ -34,7 +34,12 @@ RunConfigArgument = Annotated[
 ]
 OptionalModelOption = Annotated[str | None, _MODEL]
 PromptsOption = Annotated[
-    str | None, typer.Option("--prompts", metavar="JSONL", help="Lines with a `prompt` and a `label`.")
+    str | None,
+    typer.Option(
+        "--prompts",
+        metavar="DATA",
+        help="Prompts with labels: a JSONL or Parquet file, a data set's folder, or hf://datasets/OWNER/NAME.",
+    ),
 ]
 OverridesOption = Annotated[
     list[str] | None,

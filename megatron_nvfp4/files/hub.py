@@ -9,6 +9,7 @@ WEIGHT_FILES = tuple(
     f"*.{suffix}"
     for suffix in ("safetensors", "bin", "pt", "pth", "ckpt", "distcp", "gguf", "h5", "msgpack", "onnx*")
 )
+HUB_PREFIX = "hf://datasets/"
 _WANTED = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
 
 
@@ -53,12 +54,18 @@ def has_weights(folder: Path) -> bool:
 
 
 def hub_file(prompts: str) -> tuple[str, str] | None:
-    """The data set and its file; None for a path."""
+    """The data set and its file, which is empty for the whole set; None for a path."""
     if not prompts.startswith("hf://"):
         return None
-    if not (match := re.fullmatch(r"hf://datasets/([\w.-]+/[\w.-]+)/(.+)", prompts)):
-        raise InputError(f"prompts: write '{prompts}' like hf://datasets/OWNER/NAME/FILE.jsonl.")
-    return match[1], match[2]
+    if not (match := re.fullmatch(rf"{HUB_PREFIX}([\w.-]+/[\w.-]+)(?:/(.*))?", prompts)):
+        raise InputError(f"prompts: write '{prompts}' like {HUB_PREFIX}OWNER/NAME, or with /FILE at the end.")
+    return match[1], match[2] or ""
+
+
+def hub_data_set(prompts: str) -> str | None:
+    """The id, if this names a whole data set on the hub."""
+    place = hub_file(prompts)
+    return place[0] if place and not place[1] else None
 
 
 def prompts_file(prompts: str) -> Path:

@@ -39,7 +39,10 @@ class Inputs:
             # An export is renamed into place, so it is the folder above that must exist.
             self._place("job.engine_checkpoint", str(export.parent))
             job["engine_checkpoint"] = str(export)
-        placed = {key: self._place(key, path) for key, path in paths.items() if path}
+        placed: dict[str, object] = {key: self._place(key, path) for key, path in paths.items() if path}
+        if (held_out := config.evaluation.prompts) and not hub_file(held_out):
+            held_out = self._place("evaluation.prompts", held_out)
+            placed["evaluation"] = config.evaluation.model_copy(update={"prompts": held_out})
         return config.model_copy(update={**placed, "job": config.job.model_copy(update=job)})
 
     def _place(self, setting: str, written: str) -> str:

@@ -15,7 +15,6 @@ from megatron_nvfp4.audit import audit
 from megatron_nvfp4.audit.launch import Launch
 from megatron_nvfp4.checkpoints.record import refuse_other_recipe
 from megatron_nvfp4.errors import InputError
-from megatron_nvfp4.files.hub import hub_file
 from megatron_nvfp4.launch import checks, roles
 from megatron_nvfp4.launch.cluster import OVERRIDE_PREFIX, Cluster, load_cluster
 from megatron_nvfp4.launch.inputs import Inputs, absolute
@@ -30,8 +29,7 @@ from megatron_nvfp4.targets.emit import emit
 from megatron_nvfp4.targets.megatron import plugin_settings
 from megatron_nvfp4.targets.settings import RECIPE_VARIABLE, Request, Settings
 from megatron_nvfp4.targets.sglang import ROUTES_FLAG
-from megatron_nvfp4.tasks.prompts import read_prompts
-from megatron_nvfp4.tasks.rewards import find_reward
+from megatron_nvfp4.tasks.rewards import find_reward, is_only_registered
 
 
 def plan_job(
@@ -69,8 +67,8 @@ def plan_job(
     request = Request(plan=plan, shapes=shapes, engine_gpus=written.job.engine_gpus, folder=folder.files)
     plugin, inputs = plugin_settings(request), Inputs(folder, remote=site.ssh is not None)
     run = inputs.settle(written).model_copy(update={"recipe": plugin.env[RECIPE_VARIABLE]})
-    if written.prompts and not (site.ssh or run.job.script or hub_file(written.prompts)):
-        read_prompts(Path(written.prompts).expanduser())
+    if not (site.ssh or run.job.script):
+        _check_prompts(written)
     files = {folder.files / name: text for name, text in plugin.files.items()}
 
     trainer_env = _variables("trainer", site.trainer.env | run.job.trainer_env, plugin.env)
@@ -93,6 +91,7 @@ def plan_job(
     cautions = require_agreement(shapes, plan, trainer, rollout, [export] if exported else [])
 
     settings = run.model_dump(exclude={"job"}, exclude_none=True)
+    settings["data"] = run.data.model_dump()  # a null there is not always the default
     files[folder.settings] = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
     files[folder.planned_model] = json.dumps(shapes.config, indent=2) + "\n"
     for role in job_roles:
@@ -154,7 +153,20 @@ def _check_model(config: RunConfig, cluster: Cluster) -> tuple[ModelShapes, Prec
     checks.check_splits(shapes, config.parallel)
     if config.reward and sys.executable == roles.python_of(cluster.trainer, cluster):
         find_reward(config.reward)  # another environment may offer others
+    if config.reward and is_only_registered(config.reward):
+        raise InputError(
+            f"The reward '{config.reward}' is registered only in this process, so the job's nodes would not "
+            "find it. Offer it from an installed package, as an entry point in megatron_nvfp4.rewards."
+        )
     return shapes, plan
+
+
+def _check_prompts(config: RunConfig) -> None:
+    """Those in a file on this machine."""
+    readers = (config.prompts, config.read_prompts), (config.evaluation.prompts, config.read_held_out_prompts)
+    for source, read in readers:
+        if source and Path(source).expanduser().is_file():
+            read()
 
 
 def _job_folder(cluster: Cluster, recipe: str, out: str | os.PathLike[str] | None) -> JobFolder:

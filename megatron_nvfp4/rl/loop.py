@@ -19,12 +19,16 @@ from megatron_nvfp4.rl.learner.optimizer import Trainer
 from megatron_nvfp4.rl.learner.passes import Passes
 from megatron_nvfp4.rl.output.checkpoint_folder import Resumption
 from megatron_nvfp4.rl.output.display import Display
+from megatron_nvfp4.rl.output.outcomes import outcome_metrics, transcripts
 from megatron_nvfp4.rl.output.plot import plot_metrics
+from megatron_nvfp4.rl.output.step_lines import append_lines
 from megatron_nvfp4.rl.output.trackers import Log, tracking
-from megatron_nvfp4.rl.rollouts import RolloutQueue
+from megatron_nvfp4.rl.rollouts import Outcome, RolloutQueue
 from megatron_nvfp4.rl.schedule import Schedule, now
+from megatron_nvfp4.rl.setup.preflight import cautions
 from megatron_nvfp4.rl.setup.run import Run
 from megatron_nvfp4.rl.stop_signals import StopRequest, deferred_stop
+from megatron_nvfp4.tasks.reward_pool import Failure, RewardPool
 from megatron_nvfp4.trainer.checkpoint import load_state, save_state
 from megatron_nvfp4.trainer.ranks import RollCall, gather_from_all, megatron_ranks, on_first_rank
 
@@ -77,6 +81,10 @@ class Loop:
         self.run, config = run, run.config
         self.display = Display(shown=dist.get_rank() == 0, notices=not quiet)
         self.progress = Progress()
+        for caution in cautions(run):
+            self.display.warn(caution)
+        self._rewards = RewardPool(run.reward, config.scoring)  # it forks, so before there is a model
+        self._transcripts: list[dict[str, Any]] = []
         chunks = policies.unfilled_policy(run, quiet)
         if run.own_checkpoint is None:
             policies.fill_starting_weights(chunks, run, self.display)
@@ -93,7 +101,7 @@ class Loop:
         self._queue = RolloutQueue(
             self.sampler,
             run.task,
-            run.reward,
+            self._rewards,
             config.rollout,
             seed=config.seed,
             first_problem=self.progress.problems,
@@ -110,20 +118,23 @@ class Loop:
     def step(self) -> dict[str, Any]:
         config, done, started = self.run.config, self.progress.steps, now()
         training_batch, on_the_way = self.schedule.next_batch(done)
-        learned = grpo.learn(self.trainer, self.reference, training_batch, config.objective)
+        lr_factor = min(1.0, (done + 1) / max(config.optimizer.warmup_steps, 1))
+        learned = grpo.learn(self.trainer, self.reference, training_batch, config.objective, lr_factor)
+        drawn = training_batch.rollouts.drawn
         staleness = done - training_batch.rollouts.weights.steps
         separable = not staleness or config.asynchronous.separate_mismatch
         mismatch = mismatch_metrics(
-            training_batch.batches, config.objective.importance_cap, separable, self.reference is not None
+            training_batch.batches, config.objective, separable, self.reference is not None
         )
-        self.progress = Progress(
-            done + 1, self.progress.problems + config.rollout.prompts_per_step, self.sync.version
-        )
+        self.progress = Progress(done + 1, self.schedule.first_untrained_problem, self.sync.version)
         self._updates_of_whole_steps = self.trainer.updates_begun
         seconds = now() - started
         metrics = {
             "step": self.progress.steps,
+            **self._describe(drawn, "train"),
             **learned,
+            "sampled_groups": len(drawn) // config.rollout.samples_per_prompt,
+            "lr": config.optimizer.lr * lr_factor,
             **mismatch,
             "weight_version": training_batch.rollouts.weights.version,
             "staleness": staleness,
@@ -137,7 +148,22 @@ class Loop:
             name: round(value, 4) for name, value in metrics.items() if name.endswith("_seconds")
         }
 
+    def evaluate(self) -> dict[str, Any]:
+        """On the held-out prompts, with the weights that the last step left."""
+        run, settings, started = self.run, self.run.config.evaluation, now()
+        assert run.held_out is not None
+        sampling = run.config.rollout.sampling(run.task.tokenizer.stop_tokens)
+        sampling = replace(
+            sampling, temperature=settings.temperature or sampling.temperature, return_routes=False
+        )
+        weights = self.schedule.current_weights(self.progress.steps)
+        outcomes = self._queue.sample_aside(
+            run.held_out.problems, settings.samples_per_prompt, sampling, weights
+        )
+        return self._describe(outcomes, "evaluation") | {"eval_seconds": round(now() - started, 4)}
+
     def close(self) -> None:
+        self._rewards.close()
         self._queue.close()
         self.sync.close()
 
@@ -147,7 +173,7 @@ class Loop:
             on_first_rank(folder.clear_staging)
             save_state(folder.staging(), self.reference.chunks)
             on_first_rank(lambda: folder.commit(folder.starting_policy, self.run.shapes.config))
-        with deferred_stop(self.sampler.cancelled) as stop_requested:
+        with deferred_stop(self.sampler.cancelled, self._rewards.cancelled) as stop_requested:
             try:
                 self._take_steps(logs, stop_requested)
             except Diverged:
@@ -169,8 +195,14 @@ class Loop:
     def _take_steps(self, logs: list[Log], stop_requested: StopRequest) -> None:
         config = self.run.config
         for _ in self.display.track(range(self.progress.steps, config.steps), "RL"):
-            self._report(self.step(), logs)
-            done = self.progress.steps
+            metrics, done = self.step(), self.progress.steps
+            try:
+                if self.run.held_out is not None and done % config.evaluation.every == 0:
+                    metrics |= self.evaluate()
+            except RunError:  # the step itself is whole, and will be saved
+                self._report(metrics, logs)
+                raise
+            self._report(metrics, logs)
             if any(gather_from_all(stop_requested.is_set())) and done < config.steps:
                 self._save(config.checkpoints.keep)
                 raise Stopped(f"Stopped by a signal after step {done} of {config.steps}.")
@@ -217,8 +249,29 @@ class Loop:
             load_state(self.run.folder.starting_policy, frozen.chunks)
         return replace(frozen, replays_routing=False)  # the penalty covers changes of routing too
 
+    def _describe(self, outcomes: list[Outcome], kind: str) -> dict[str, Any]:
+        """Their metrics. Keeps a few transcripts for the step's report."""
+        step, count = self.progress.steps, self.run.config.tracking.transcripts
+        self._transcripts += transcripts(outcomes, count, self.run.task.tokenizer, step=step, kind=kind)
+        if reasons := [outcome.score.reason for outcome in outcomes if isinstance(outcome.score, Failure)]:
+            self.display.warn(
+                f"Step {step}: left out {len(reasons)} of {len(outcomes)} samples. {reasons[0]}"
+            )
+        return outcome_metrics(outcomes, "eval_" if kind == "evaluation" else "")
+
     def _report(self, metrics: dict[str, Any], logs: list[Log]) -> None:
-        on_first_rank(lambda: [log(metrics) for log in logs])
+        def write() -> None:
+            for log in logs:
+                log(metrics)
+            if self._transcripts:
+                append_lines(self.run.folder.transcripts, self._transcripts)
+
+        on_first_rank(write)
+        self._transcripts = []
+        if "eval_reward" in metrics:
+            self.display.say(
+                f"Step {metrics['step']}: reward {metrics['eval_reward']:.3f} on the held-out prompts."
+            )
         self.display.status = f"reward {metrics['reward']:.3f}, logprob gap {metrics['logprob_gap']:.4f}"
         if self.run.config.bitwise and metrics["quantization_gap"] not in (0, None):
             raise RunError(

@@ -35,6 +35,17 @@ class Schedule:
         self._prepare, self._trainer, self._then = prepare, trainer, then
         self._ready: deque[TrainingBatch] = deque()
         self._synced: Weights | None = None
+        self._sent: tuple[Weights, dict[str, Any]] | None = None
+
+    @property
+    def first_untrained_problem(self) -> int:
+        return self._ready[0].rollouts.first_problem if self._ready else self._queue.first_untaken_problem
+
+    def current_weights(self, steps_done: int) -> Weights:
+        """Gives them to the sampler ahead of time. If a sync is due next, this one stands for it."""
+        weights, metrics = self._send(steps_done)
+        self._sent = weights, metrics | {"sync_seconds": 0.0}
+        return weights
 
     def next_batch(self, steps_done: int) -> tuple[TrainingBatch, dict[str, Any]]:
         """The batch, and the metrics of the sync and of the wait for it."""
@@ -45,12 +56,19 @@ class Schedule:
         batch = self._ready.popleft() if self._ready else self._take(steps_done)
         return batch, metrics | {"wait_seconds": self._queue.waited_seconds - waited}
 
-    def _sync_and_order(self, steps_done: int) -> dict[str, Any]:
+    def _send(self, steps_done: int) -> tuple[Weights, dict[str, Any]]:
+        if self._sent is not None and self._sent[0].steps == steps_done:
+            return self._sent
         self._queue.wait_until_idle()
         started = now()
         sent = self._sync.update()
-        seconds = now() - started
-        self._synced, drawn = Weights(sent.version, steps_done), len(self._queue)
+        checks = "+".join(sorted(set(sent.checks)))
+        metrics = {"sync_bytes": sent.bytes_sent, "sync_check": checks, "sync_seconds": now() - started}
+        return Weights(sent.version, steps_done), metrics
+
+    def _sync_and_order(self, steps_done: int) -> dict[str, Any]:
+        self._synced, metrics = self._send(steps_done)
+        drawn = len(self._queue)
         wanted = min(self._settings.max_staleness + 1, self._steps - steps_done)
         for _ in range(max(wanted, 1) - drawn - len(self._ready)):
             self._queue.order(self._synced)
@@ -58,8 +76,7 @@ class Schedule:
             # The sampler is at work again, and this is the last chance to score with the earlier weights.
             self._ready.extend(self._take(steps_done) for _ in range(drawn))
             policies.copy_weights(self._trainer.chunks, self._then.chunks)
-        checks = "+".join(sorted(set(sent.checks)))
-        return {"sync_bytes": sent.bytes_sent, "sync_check": checks, "sync_seconds": seconds}
+        return metrics
 
     def _take(self, steps_done: int) -> TrainingBatch:
         batch = self._prepare(self._queue.take())

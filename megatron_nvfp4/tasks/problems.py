@@ -1,43 +1,69 @@
 """Where problems come from. A problem depends on the seed and its number alone, so a run resumes exactly."""
 
+import logging
 import random
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.tasks.prompts import Prompt
 from megatron_nvfp4.tasks.tokenizers import Tokenizer
+
+_logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Problem:
     tokens: list[int]
     label: str
+    row: dict[str, Any]
 
 
 class PromptsTask:
     """A file's prompts, in a fresh order on each pass."""
 
     def __init__(
-        self, prompts: list[Prompt], tokenizer: Tokenizer, seed: int, max_tokens: int, vocab_size: int
+        self,
+        prompts: list[Prompt],
+        tokenizer: Tokenizer,
+        seed: int,
+        max_tokens: int,
+        vocab_size: int,
+        skip_long: bool = False,
     ) -> None:
         self.tokenizer, self._seed = tokenizer, seed
-        self._problems = [Problem(tokenizer.encode(prompt), prompt.label) for prompt in prompts]
-        for prompt, problem in zip(prompts, self._problems, strict=True):
-            if not 0 < len(problem.tokens) <= max_tokens:
+        kept: dict[Prompt, Problem] = {}
+        for prompt in dict.fromkeys(prompts):
+            tokens = tokenizer.encode(prompt)
+            if skip_long and len(tokens) > max_tokens:
+                continue
+            if not 0 < len(tokens) <= max_tokens:
                 raise InputError(
-                    f"{prompt.place}: the prompt has {len(problem.tokens):,} tokens, and 1 to {max_tokens:,} "
-                    "are allowed. Change it, or raise rollout.max_prompt_tokens."
+                    f"{prompt.place}: the prompt has {len(tokens):,} tokens, and 1 to {max_tokens:,} are "
+                    "allowed. Raise rollout.max_prompt_tokens, or set data.skip_long_prompts=true."
                 )
-            if max(problem.tokens) >= vocab_size:
+            if max(tokens) >= vocab_size:
                 raise InputError(
-                    f"{prompt.place}: token {max(problem.tokens)} lies outside the model's vocabulary of "
+                    f"{prompt.place}: token {max(tokens)} lies outside the model's vocabulary of "
                     f"{vocab_size}. Use the tokenizer that belongs to this model."
                 )
+            kept[prompt] = Problem(tokens, prompt.label, prompt.row)
+        if not kept:
+            raise InputError(
+                f"All prompts from {prompts[0].place} on are too long. Raise rollout.max_prompt_tokens."
+            )
+        self.problems = [kept[prompt] for prompt in prompts if prompt in kept]
+        self.distinct = list(kept.values())
+        self.longest = max(len(problem.tokens) for problem in self.distinct)
+        if skipped := len(prompts) - len(self.problems):
+            _logger.warning(
+                "Leaving out %d of %d prompts, which pass %d tokens.", skipped, len(prompts), max_tokens
+            )
 
     def problem(self, number: int) -> Problem:
-        epoch, place = divmod(number, len(self._problems))
-        return self._problems[_shuffled(len(self._problems), self._seed, epoch)[place]]
+        epoch, place = divmod(number, len(self.problems))
+        return self.problems[_shuffled(len(self.problems), self._seed, epoch)[place]]
 
 
 @lru_cache(maxsize=2)

@@ -31,7 +31,7 @@ class SortingTask:
             raise InputError(
                 f"The sorting task needs a vocabulary of {ord('>') + 1}; this model has {vocab_size}."
             )
-        self._settings, self._seed = settings, seed
+        self._settings, self._seed, self.longest = settings, seed, settings.digits + 1
 
     def problem(self, number: int) -> Problem:
         return self._draw(random.Random(f"problem {self._seed} {number}"))
@@ -48,4 +48,5 @@ class SortingTask:
 
     def _draw(self, generator: random.Random) -> Problem:
         digits = "".join(generator.choices("0123456789", k=self._settings.digits))
-        return Problem(list(f"{digits}>".encode()), "".join(sorted(digits)))
+        prompt, label = f"{digits}>", "".join(sorted(digits))
+        return Problem(list(prompt.encode()), label, {"prompt": prompt, "label": label})

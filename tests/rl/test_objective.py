@@ -3,7 +3,14 @@ import math
 import pytest
 import torch
 
-from megatron_nvfp4.rl.learner.objective import group_advantages, kl_estimate, token_losses
+from megatron_nvfp4.rl.learner.objective import (
+    group_advantages,
+    importance_weights,
+    is_clipped,
+    kl_estimate,
+    length_penalty,
+    token_losses,
+)
 from megatron_nvfp4.rl.setup.config import Objective
 
 
@@ -58,3 +65,38 @@ def test_the_estimate_averages_to_the_divergence():
     source, other = torch.tensor([0.7, 0.2, 0.1]), torch.tensor([0.3, 0.3, 0.4])
     estimate = (source * kl_estimate(source.log(), other.log())).sum()
     torch.testing.assert_close(estimate, (source * (source / other).log()).sum())
+
+
+def test_a_failed_reward_is_left_out_of_its_group():
+    advantages = group_advantages(torch.tensor([[7, math.nan, 5], [1, math.nan, math.nan], [math.nan] * 3]))
+    torch.testing.assert_close(advantages, torch.tensor([[0.5**0.5, 0, -(0.5**0.5)], [0, 0, 0], [0, 0, 0]]))
+
+
+@pytest.mark.parametrize(
+    ("level", "mode", "expected"),
+    [
+        ("token", "cap", [2, 1, 0.5, 1.5, 1]),
+        ("token", "mask", [0, 1, 0, 1.5, 1]),
+        ("sequence", "cap", [2, 2, 0.5, 0.5, 0.5]),
+        ("sequence", "mask", [0, 0, 0, 0, 0]),
+        ("geometric", "mask", [3**0.5] * 2 + [0.375 ** (1 / 3)] * 3),
+    ],
+)
+def test_importance_weights_by_token_and_by_response(level, mode, expected):
+    settings = Objective(importance_level=level, importance_mode=mode, importance_floor=0.5)
+    weights, _ = importance_weights(
+        torch.tensor([3, 1, 0.25, 1.5, 1]).log(), torch.zeros(5), settings, [2, 3]
+    )
+    assert weights.tolist() == pytest.approx(expected)
+
+
+def test_the_length_penalty_rises_over_the_buffer():
+    settings = Objective(overlong_buffer=4, overlong_penalty=2)
+    assert [length_penalty(length, 10, settings) for length in (1, 6, 7, 10)] == [0, 0, 0.5, 2]
+
+
+@pytest.mark.parametrize("ratio", [0.7, 0.9, 1.25, 1.3])
+@pytest.mark.parametrize("advantage", [-1.0, 1.0])
+def test_a_token_counts_as_clipped_where_its_gradient_is_gone(ratio, advantage):
+    clipped = is_clipped(torch.tensor(ratio).log(), torch.tensor(0.0), torch.tensor(advantage), Objective())
+    assert clipped == (gradient(ratio, advantage) == 0)

@@ -1,5 +1,6 @@
 """One RL step's learning: from scored samples to updates."""
 
+import math
 from dataclasses import dataclass
 from itertools import batched
 from typing import Any
@@ -8,14 +9,22 @@ import torch
 from torch import Tensor
 
 from megatron_nvfp4.rl.learner.batching import own_microbatches
-from megatron_nvfp4.rl.learner.objective import group_advantages, token_losses
+from megatron_nvfp4.rl.learner.objective import group_advantages, is_clipped, length_penalty, token_losses
 from megatron_nvfp4.rl.learner.optimizer import Trainer
 from megatron_nvfp4.rl.learner.passes import MicroBatch, Passes
 from megatron_nvfp4.rl.learner.routing_replay import arranged_routes
-from megatron_nvfp4.rl.rollouts import Rollouts
+from megatron_nvfp4.rl.rollouts import Outcome, Rollouts
 from megatron_nvfp4.rl.setup.config import Objective, RunConfig
 from megatron_nvfp4.sampler.types import Sample
 from megatron_nvfp4.trainer.ranks import current_device
+
+
+@dataclass(frozen=True)
+class _Lesson:
+    sample: Sample
+    advantage: float
+    kept: bool
+    """Whether its tokens count in the loss."""
 
 
 @dataclass(frozen=True)
@@ -29,11 +38,17 @@ class TrainingBatch:
     @classmethod
     def of(cls, rollouts: Rollouts, config: RunConfig) -> "TrainingBatch":
         """Each update gets the same samples under every parallel layout."""
-        rewards = torch.tensor(rollouts.rewards).view(-1, config.rollout.samples_per_prompt)
-        advantages = group_advantages(rewards)
-        pairs = zip(rollouts.samples, advantages.flatten().tolist(), strict=True)
-        size = len(rollouts.samples) // config.optimizer.updates_per_step
-        updates = [_micro_batches(update, config) for update in batched(pairs, size)]
+        rewards = torch.tensor([_shaped_reward(outcome, config) for outcome in rollouts.outcomes])
+        advantages = group_advantages(rewards.view(-1, config.rollout.samples_per_prompt))
+        masks = config.objective.mask_truncated
+        lessons = [
+            _Lesson(
+                outcome.sample, advantage, outcome.reward is not None and not (masks and outcome.truncated)
+            )
+            for outcome, advantage in zip(rollouts.outcomes, advantages.flatten().tolist(), strict=True)
+        ]
+        size = len(lessons) // config.optimizer.updates_per_step
+        updates = [_micro_batches(update, config) for update in batched(lessons, size)]
         return cls(rollouts, updates, int(advantages.any(1).sum()))
 
     @property
@@ -42,7 +57,11 @@ class TrainingBatch:
 
 
 def learn(
-    trainer: Trainer, reference: Passes | None, training_batch: TrainingBatch, objective: Objective
+    trainer: Trainer,
+    reference: Passes | None,
+    training_batch: TrainingBatch,
+    objective: Objective,
+    lr_factor: float = 1.0,
 ) -> dict[str, Any]:
     """Makes the step's updates, and returns its metrics."""
     if reference is not None:
@@ -52,29 +71,39 @@ def learn(
 
     def losses(batch: MicroBatch, logprobs: Tensor) -> Tensor:
         values = batch.per_token
-        return token_losses(
+        before = values.setdefault("before", logprobs.detach())
+        values["clipped"] = (
+            is_clipped(logprobs.detach(), before, values["advantages"], objective) & values["kept"]
+        )
+        return values["kept"] * token_losses(
             logprobs,
-            before=values.setdefault("before", logprobs.detach()),
+            before=before,
             sampler=values["sampler"],
             advantages=values["advantages"],
             reference=values.get("reference"),
             settings=objective,
+            lengths=batch.lengths,
         )
 
-    norms = [trainer.update(batches, losses) for batches in training_batch.updates]
+    norms = [trainer.update(batches, losses, lr_factor) for batches in training_batch.updates]
     applied = [norm for norm in norms if norm is not None]
-    rollouts = training_batch.rollouts
     return {
-        "reward": sum(rollouts.rewards) / len(rollouts.rewards),
         "grad_norm": sum(applied) / len(applied) if applied else None,
         "skipped_updates": len(norms) - len(applied),
         "groups_with_signal": training_batch.groups_with_signal,
-        "response_tokens": sum(len(sample.response) for sample in rollouts.samples),
+        "response_tokens": sum(len(outcome.sample.response) for outcome in training_batch.rollouts.outcomes),
     }
 
 
-def _micro_batches(update: tuple[tuple[Sample, float], ...], config: RunConfig) -> list[MicroBatch]:
-    lengths = [len(sample.prompt) + len(sample.response) - 1 for sample, _ in update]
+def _shaped_reward(outcome: Outcome, config: RunConfig) -> float:
+    if outcome.reward is None:
+        return math.nan
+    length = len(outcome.sample.response)
+    return outcome.reward - length_penalty(length, config.rollout.max_new_tokens, config.objective)
+
+
+def _micro_batches(update: tuple[_Lesson, ...], config: RunConfig) -> list[MicroBatch]:
+    lengths = [len(lesson.sample.prompt) + len(lesson.sample.response) - 1 for lesson in update]
     packed = config.optimizer.micro_batch_tokens is not None
     return [
         _micro_batch([update[index] for index in chosen], packed)
@@ -82,13 +111,15 @@ def _micro_batches(update: tuple[tuple[Sample, float], ...], config: RunConfig) 
     ]
 
 
-def _micro_batch(part: list[tuple[Sample, float]], packed: bool) -> MicroBatch:
-    batch = MicroBatch.of([(sample.prompt, sample.response) for sample, _ in part], packed)
+def _micro_batch(lessons: list[_Lesson], packed: bool) -> MicroBatch:
+    samples = [lesson.sample for lesson in lessons]
+    batch = MicroBatch.of([(sample.prompt, sample.response) for sample in samples], packed)
     values = {
-        "sampler": [logprob for sample, _ in part for logprob in sample.logprobs],
-        "advantages": [advantage for sample, advantage in part for _ in sample.response],
+        "sampler": [logprob for sample in samples for logprob in sample.logprobs],
+        "advantages": [lesson.advantage for lesson in lessons for _ in lesson.sample.response],
+        "kept": [lesson.kept for lesson in lessons for _ in lesson.sample.response],
     }
     batch.per_token |= {name: torch.tensor(flat, device=current_device()) for name, flat in values.items()}
-    if routes := [sample.routes for sample, _ in part if sample.routes is not None]:
+    if routes := [sample.routes for sample in samples if sample.routes is not None]:
         batch.routes = arranged_routes(routes, batch.layout)
     return batch

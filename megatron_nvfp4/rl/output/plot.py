@@ -20,6 +20,10 @@ def plot_metrics(metrics: list[dict[str, Any]], title: str) -> bytes:
     steps = [line["step"] for line in metrics]
     for axes, (key, label) in zip(figure.subplots(1, len(PANELS)), PANELS.items(), strict=True):
         axes.plot(steps, [math.nan if line[key] is None else line[key] for line in metrics], marker=".")
+        if key == "reward" and (evaluated := [line for line in metrics if "eval_reward" in line]):
+            points = zip(*((line["step"], line["eval_reward"]) for line in evaluated), strict=True)
+            axes.plot(*points, marker="o", label="Held out")
+            axes.legend()
         axes.set(title=label, xlabel="RL step", ylim=(min(0, axes.get_ylim()[0]), None))
         axes.xaxis.get_major_locator().set_params(integer=True)
         axes.grid(alpha=0.3)

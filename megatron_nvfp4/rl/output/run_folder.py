@@ -30,6 +30,7 @@ class RunFolder:
         self.path = path
         self.settings = path / "run.yaml"
         self.metrics = path / "metrics.jsonl"
+        self.transcripts = path / "transcripts.jsonl"
         self.plot = path / "metrics.png"
         self.checkpoints = CheckpointFolder(path / "checkpoints")
         self.starting_policy = path / "starting_policy"
@@ -86,6 +87,8 @@ class RunFolder:
 
     def begin(self, config: RunConfig, recipe: Recipe, steps_done: int) -> None:
         set_aside_after(self.metrics, steps_done)  # first, so that run.yaml never stands alone
+        if self.transcripts.exists():
+            set_aside_after(self.transcripts, steps_done)
         settings = config.model_dump() | {"recipe": "recipe.yaml"}
         write_atomically(self.settings, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
         write_atomically(self.path / "recipe.yaml", recipe.to_yaml())

@@ -11,7 +11,9 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
+    JsonValue,
     NonNegativeFloat,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     model_validator,
@@ -33,11 +35,21 @@ from megatron_nvfp4.models.parallelism import Parallelism
 from megatron_nvfp4.recipe.layer_selection import LayerSelection
 from megatron_nvfp4.rl.setup.job_settings import JobSettings
 from megatron_nvfp4.sampler.types import SamplingParams
+from megatron_nvfp4.tasks.prompts import Data, Name, Prompt, read_prompts
+from megatron_nvfp4.tasks.reward_pool import Scoring
 from megatron_nvfp4.tasks.sorting import Sorting
 
 MAX_STALENESS = 1024
 
-_PATH_KEYS = ("model", "load", "prompts", "job.script", "job.engine_checkpoint", "job.config_json")
+_PATH_KEYS = (
+    "model",
+    "load",
+    "prompts",
+    "evaluation.prompts",
+    "job.script",
+    "job.engine_checkpoint",
+    "job.config_json",
+)
 
 _Fraction = Annotated[float, Field(ge=0, lt=1)]
 _Layers = Annotated[str, BeforeValidator(lambda value: str(LayerSelection.parse(value)))]
@@ -51,7 +63,10 @@ class Rollout(Section):
     temperature: PositiveFloat = 1.0
     batch_size: PositiveInt = 256
     chat_template: bool = True
+    template_options: dict[str, JsonValue] = Field(default={})
     replay_routing: bool = False
+    dynamic_sampling: bool = False
+    max_sampling_rounds: PositiveInt = 10
 
     @property
     def samples_per_step(self) -> int:
@@ -92,12 +107,33 @@ class Objective(Section):
     clip_low: _Fraction = 0.2
     clip_high: NonNegativeFloat = 0.28
     importance_cap: Annotated[float, Field(ge=1)] = 2.0
+    importance_floor: _Fraction = 0.0
+    importance_mode: Annotated[Literal["cap", "mask"], AnyCase] = "cap"
+    importance_level: Annotated[Literal["token", "sequence", "geometric"], AnyCase] = "token"
+    overlong_buffer: NonNegativeInt = 0
+    overlong_penalty: NonNegativeFloat = 1.0
+    mask_truncated: bool = False
     kl_coefficient: NonNegativeFloat = 0.0
+
+
+class Evaluation(Section):
+    """Columns that are left out are those of `data`."""
+
+    prompts: str | None = None
+    every: PositiveInt = 10
+    samples_per_prompt: PositiveInt = 1
+    max_prompts: PositiveInt | None = None
+    temperature: PositiveFloat | None = None
+    prompt_column: Name | None = None
+    label_column: Name | None = None
+    subset: Name | None = None
+    split: Name | None = None
 
 
 class Optimizer(Section):
     name: Annotated[Literal["adam", "sgd"], AnyCase] = "adam"
     lr: NonNegativeFloat = 1e-6
+    warmup_steps: NonNegativeInt = 0
     beta1: _Fraction = 0.9
     beta2: _Fraction = 0.98
     weight_decay: NonNegativeFloat = 0.0
@@ -128,6 +164,7 @@ class Checkpoints(Section):
 
 class Tracking(Section):
     tensorboard: bool = True
+    transcripts: NonNegativeInt = 4
     wandb_project: Annotated[str, Field(min_length=1)] | None = None
 
 
@@ -172,6 +209,9 @@ class RunConfig(Section):
     allow_split_scales: bool = False
     bitwise: bool = False
     recompute: bool = False
+    data: Data = Data()
+    scoring: Scoring = Scoring()
+    evaluation: Evaluation = Evaluation()
     rollout: Rollout = Rollout()
     asynchronous: Asynchronous = Asynchronous()
     engine: EngineSettings = EngineSettings()
@@ -182,6 +222,18 @@ class RunConfig(Section):
     checkpoints: Checkpoints = Checkpoints()
     tracking: Tracking = Tracking()
     job: JobSettings = JobSettings()
+
+    def read_prompts(self) -> list[Prompt] | None:
+        return read_prompts(self.prompts, self.data) if self.prompts else None
+
+    def read_held_out_prompts(self) -> list[Prompt] | None:
+        held_out = self.evaluation
+        if not held_out.prompts:
+            return None
+        changes = held_out.model_dump(include={"prompt_column", "label_column", "subset"}, exclude_none=True)
+        subset = self.data.subset if held_out.prompts == self.prompts else None
+        data = self.data.model_copy(update={"subset": subset, "split": held_out.split} | changes)
+        return read_prompts(held_out.prompts, data, ("test", "validation"))[: held_out.max_prompts]
 
 
 def load_run_config(

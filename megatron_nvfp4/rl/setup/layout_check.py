@@ -25,6 +25,11 @@ def check_layout(config: RunConfig, ranks: int) -> tuple[ModelShapes, PrecisionP
         raise InputError("\n".join(f"parallel: {problem}" for problem in problems))
     config.parallel.require_ranks(ranks)
     _check_batches(config, ranks // config.parallel.ranks_per_replica)
+    if config.objective.overlong_buffer > config.rollout.max_new_tokens:
+        raise InputError(
+            f"objective.overlong_buffer is {config.objective.overlong_buffer}, but a response has at most "
+            f"{config.rollout.max_new_tokens} tokens (rollout.max_new_tokens). Lower it."
+        )
     _check_trainable_layers(config, len(shapes.layer_names))
     check_parallelism(shapes, config.parallel)
     return shapes, plan

@@ -1,6 +1,7 @@
 """Checks a run's input, cheapest first, before any model is built."""
 
 import os
+from collections.abc import Iterator
 from importlib.util import find_spec
 from operator import attrgetter
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 from megatron_nvfp4.checkpoints.locate import named_checkpoint
 from megatron_nvfp4.checkpoints.record import refuse_other_recipe
 from megatron_nvfp4.errors import InputError
-from megatron_nvfp4.files.hub import has_weights, model_folder, prompts_file
+from megatron_nvfp4.files.hub import has_weights, model_folder
 from megatron_nvfp4.models import read_model_config
 from megatron_nvfp4.models.architecture import architecture_of
 from megatron_nvfp4.models.planning import footprint
@@ -17,14 +18,14 @@ from megatron_nvfp4.models.shapes import ModelShapes
 from megatron_nvfp4.recipe import PrecisionPlan, load_recipe
 from megatron_nvfp4.recipe.layer_selection import LayerSelection
 from megatron_nvfp4.rl.output.run_folder import RunFolder
-from megatron_nvfp4.rl.setup.config import RunConfig, load_run_config
+from megatron_nvfp4.rl.setup.config import Evaluation, Objective, RunConfig, load_run_config
 from megatron_nvfp4.rl.setup.layout_check import check_layout
 from megatron_nvfp4.rl.setup.run import Run
 from megatron_nvfp4.tasks.problems import PromptsTask
-from megatron_nvfp4.tasks.prompts import Prompt, read_prompts
+from megatron_nvfp4.tasks.prompts import Prompt
 from megatron_nvfp4.tasks.rewards import find_reward
 from megatron_nvfp4.tasks.sorting import SortingTask
-from megatron_nvfp4.tasks.tokenizers import ByteTokenizer, ModelTokenizer, has_tokenizer
+from megatron_nvfp4.tasks.tokenizers import ByteTokenizer, ModelTokenizer, Tokenizer, has_tokenizer
 
 # Under other values of these, a checkpoint would not fit, or the data would silently start over.
 _FIXED_ON_RESUME = (
@@ -44,7 +45,7 @@ def prepare_run(
     _check_engine(config)
     if config.tracking.wandb_project and not find_spec("wandb"):
         raise InputError("tracking.wandb_project needs the package wandb. Install megatron-nvfp4[wandb].")
-    prompts = read_prompts(prompts_file(config.prompts)) if config.prompts else None
+    prompts, held_out_prompts = config.read_prompts(), config.read_held_out_prompts()
     reward = find_reward(config.reward or ("math" if prompts else "exact"))
     shapes, plan = check_layout(config, int(os.environ.get("WORLD_SIZE", "1")))
     own_checkpoint = folder.latest_checkpoint()
@@ -71,13 +72,15 @@ def prepare_run(
     hf_weights = None
     if has_weights(files) and not (own_checkpoint or megatron_checkpoint):
         hf_weights = HuggingFaceSource(files, shapes, shortened="num_hidden_layers" in config.model_overrides)
+    task, held_out = _tasks(config, prompts, held_out_prompts, files, shapes.config, architecture.vocab_size)
     return Run(
         config=with_absolute_paths(config),
         plan=plan,
         shapes=shapes,
         hf_config=hf_config,
         architecture=architecture,
-        task=_task(config, prompts, files, shapes.config, architecture.vocab_size),
+        task=task,
+        held_out=held_out,
         reward=reward,
         folder=folder,
         resume=resume,
@@ -161,30 +164,60 @@ def _check_memory(config: RunConfig, shapes: ModelShapes, plan: PrecisionPlan) -
         )
 
 
-def _task(
-    config: RunConfig, prompts: list[Prompt] | None, files: Path, written: dict[str, Any], vocab_size: int
-) -> PromptsTask | SortingTask:
-    if prompts is None:
-        return SortingTask(config.sorting, config.seed, vocab_size)
-    if has_weights(files) and not has_tokenizer(files):
+def _tasks(
+    config: RunConfig,
+    prompts: list[Prompt] | None,
+    held_out: list[Prompt] | None,
+    files: Path,
+    written: dict[str, Any],
+    vocab_size: int,
+) -> tuple[PromptsTask | SortingTask, PromptsTask | None]:
+    """To train on, and to evaluate on."""
+    rollout = config.rollout
+    tokenizer: Tokenizer = ByteTokenizer()
+    if prompts and has_tokenizer(files):
+        tokenizer = ModelTokenizer(files, written, rollout.chat_template, rollout.template_options)
+    elif prompts and has_weights(files):
         raise InputError(
             f"{config.model} has no tokenizer, which --prompts needs. Save it beside the weights."
         )
-    tokenizer = (
-        ModelTokenizer(files, written, config.rollout.chat_template)
-        if has_tokenizer(files)
-        else ByteTokenizer()
-    )
-    return PromptsTask(prompts, tokenizer, config.seed, config.rollout.max_prompt_tokens, vocab_size)
+    elif rollout.template_options:
+        raise InputError("rollout.template_options is set, but no chat template is in use. Remove it.")
+
+    def task_of(chosen: list[Prompt]) -> PromptsTask:
+        limits = rollout.max_prompt_tokens, vocab_size, config.data.skip_long_prompts
+        return PromptsTask(chosen, tokenizer, config.seed, *limits)
+
+    task = task_of(prompts) if prompts else SortingTask(config.sorting, config.seed, vocab_size)
+    return task, task_of(held_out) if held_out else None
+
+
+def cautions(run: Run) -> Iterator[str]:
+    """About settings that are allowed, but may not do what was meant."""
+    config, positions = run.config, getattr(run.hf_config, "max_position_embeddings", None)
+    if positions and run.task.longest + config.rollout.max_new_tokens > positions:
+        yield (
+            f"A prompt of {run.task.longest} tokens and a response of {config.rollout.max_new_tokens} "
+            f"pass the model's {positions} positions. SGLang refuses such requests."
+        )
+    if run.held_out is None and config.evaluation != Evaluation():
+        yield "evaluation.prompts is not set, so nothing is evaluated."
+    if run.held_out is not None and isinstance(run.task, PromptsTask):
+        held_out = {tuple(problem.tokens) for problem in run.held_out.problems}
+        if seen := held_out.intersection(tuple(problem.tokens) for problem in run.task.distinct):
+            yield f"{len(seen)} of the {len(held_out)} evaluation prompts are training prompts too."
+    clips = config.objective.clip_low, config.objective.clip_high
+    if config.optimizer.updates_per_step == 1 and clips != (Objective().clip_low, Objective().clip_high):
+        yield "The clip acts from a step's second update on. Raise optimizer.updates_per_step above 1."
 
 
 def with_absolute_paths(config: RunConfig) -> RunConfig:
     """So that the copy in the run's folder resumes from any working directory."""
-    paths = {
-        key: Path(value).expanduser()
-        for key in ("model", "prompts", "load")
-        if (value := getattr(config, key))
-    }
-    return config.model_copy(
-        update={key: str(path.resolve()) for key, path in paths.items() if path.exists()}
-    )
+
+    def absolute(written: str | None) -> str | None:
+        path = Path(written or "").expanduser()
+        return str(path.resolve()) if written and path.exists() else written
+
+    evaluation = config.evaluation.model_copy(update={"prompts": absolute(config.evaluation.prompts)})
+    paths = {key: absolute(getattr(config, key)) for key in ("model", "prompts", "load")}
+    return config.model_copy(update={**paths, "evaluation": evaluation})

@@ -25,6 +25,7 @@ class Run:
     hf_config: Any
     architecture: Architecture
     task: PromptsTask | SortingTask
+    held_out: PromptsTask | None
     reward: Reward
     folder: RunFolder
     resume: bool

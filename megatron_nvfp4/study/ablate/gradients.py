@@ -24,7 +24,7 @@ def for_one_gradient(config: RunConfig) -> dict[str, Any]:
     plain = {"name": "sgd", "distributed": False, "overlap_communication": False, "updates_per_step": 1}
     return {
         "optimizer": config.optimizer.model_copy(update=plain),
-        "rollout": config.rollout.model_copy(update={"replay_routing": False}),
+        "rollout": config.rollout.model_copy(update={"replay_routing": False, "dynamic_sampling": False}),
         "asynchronous": Asynchronous(),
         "objective": Objective(),
     }
