@@ -15,10 +15,9 @@ from megatron.core.tensor_parallel import gather_from_sequence_parallel_region, 
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from megatron_nvfp4.models.memory import LOGITS_AT_ONCE
 from megatron_nvfp4.numerics import token_logprobs
 from megatron_nvfp4.trainer.quantize.apply import is_bitwise
-
-LOGITS_AT_ONCE = 2**25
 
 
 @dataclass(frozen=True)

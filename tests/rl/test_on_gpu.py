@@ -1,5 +1,7 @@
 """`train` and `ablate` where the trainer and the built-in sampler share one GPU."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -7,6 +9,7 @@ from megatron_nvfp4.rl.setup.config import load_run_config
 from megatron_nvfp4.study.ablate.design import design_ablation
 from megatron_nvfp4.study.ablate.running import run_ablation
 from megatron_nvfp4.study.ablate.summary import SpikeRule
+from megatron_nvfp4.trainer.build.attention import CausalAttention
 from megatron_nvfp4.trainer.ranks import free_memory
 from tests.support.runs import SHORT, train
 
@@ -37,3 +40,11 @@ def test_an_ablation_gives_back_the_memory_of_each_run(tmp_path):
         return torch.cuda.memory_allocated()
 
     assert held_after(1) == held_after(3)
+
+
+def test_a_context_rank_s_late_queries_see_all_earlier_keys():
+    attention = CausalAttention(SimpleNamespace(context_parallel_size=1))
+    query, key, value = (torch.randn(96, 1, heads, 64, device="cuda").bfloat16() for heads in (8, 2, 2))
+    torch.testing.assert_close(
+        attention._attend(query[64:], key, value), attention(query, key, value)[64:], atol=0.02, rtol=0.02
+    )

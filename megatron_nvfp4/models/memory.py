@@ -1,0 +1,179 @@
+"""Estimates a trainer's peak memory on one GPU, from a model's shapes alone."""
+
+import math
+from dataclasses import astuple, dataclass
+from itertools import accumulate, pairwise
+
+from megatron_nvfp4.models.parallelism import Parallelism
+from megatron_nvfp4.models.planning import footprint, precision_of
+from megatron_nvfp4.models.shapes import Linear, ModelShapes
+from megatron_nvfp4.recipe import PrecisionPlan
+
+LOGITS_AT_ONCE = 2**25
+_BYTES_FOR_A_LOGIT = 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    parallel: Parallelism
+    ranks: int
+    tokens: int
+    """Of one microbatch, before tensor and context ranks divide it."""
+    recompute: bool
+    adam: bool = True
+    distributed_optimizer: bool = True
+    trainable_layers: frozenset[int] | None = None
+    frozen_copies: int = 0
+    sync_bytes: int = 0
+    sampled_tokens: int = 0
+    """That a sampler on the same GPU keeps at once. With 0 there is none."""
+    samples_while_training: bool = False
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes on the fullest GPU."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    sampler_and_sync: int
+    working: int
+    """The most that sampling, a backward pass or the optimizer's step adds for a while."""
+
+    @property
+    def total(self) -> int:
+        return sum(astuple(self))
+
+    def __str__(self) -> str:
+        parts = (f"{name.replace('_', ' ')} {size / 2**30:,.1f}" for name, size in vars(self).items() if size)
+        return f"{self.total / 2**30:,.1f} GiB ({', '.join(parts)})"
+
+
+@dataclass
+class _Layer:
+    dense: int = 0
+    routed: int = 0
+    """Parameters."""
+    packed_dense: int = 0
+    packed_routed: int = 0
+    """Bytes of the quantized copies that live through an update."""
+    saved: float = 0
+    """Bytes that a token leaves for the backward pass."""
+    passing: float = 0
+    """Bytes of a token's gradients that exist at once in the backward pass."""
+
+
+class MemoryModel:
+    def __init__(self, plan: PrecisionPlan, shapes: ModelShapes) -> None:
+        count = shapes.formulas().count
+        self._hidden, self._vocabulary = count("hidden"), count("vocab_size")
+        self._chosen = count("get('num_experts_per_tok') or 1")
+        self._tied = not any(linear.layer is None for linear in shapes.linears)
+        self._packed_model = footprint(plan, shapes).packed_bytes
+        # The inputs and outputs of a layer's two norms.
+        self._layers = [_Layer(saved=8 * self._hidden) for _ in shapes.layer_names]
+        self._cache_per_token = 0
+        for linear in shapes.linears:
+            if linear.layer is not None and not linear.mtp:
+                self._add(self._layers[linear.layer], linear, plan)
+
+    def engine_bytes(self, tokens: int) -> int:
+        """The packed weights, and the keys and values of this many tokens."""
+        return self._packed_model + tokens * self._cache_per_token
+
+    def trainer(self, work: Workload) -> Memory:
+        stages = enumerate(pairwise(_stage_edges(len(self._layers), work.parallel)))
+        return max((self._stage(work, stage, range(*ends)) for stage, ends in stages), key=lambda m: m.total)
+
+    def _add(self, layer: _Layer, linear: Linear, plan: PrecisionPlan) -> None:
+        precision, module = precision_of(plan, linear), str(linear.module)
+        weights, activations = precision.numerics.weights, precision.numerics.activations
+        packed = linear.copies * weights.nbytes(linear.rows, linear.columns) if weights else 0
+        if linear.routed:
+            layer.routed += linear.parameters
+            layer.packed_routed += packed
+        else:
+            layer.dense += linear.parameters
+            layer.packed_dense += packed
+        if linear.name.endswith((".k_proj", ".v_proj", ".kv_a_proj_with_mqa")):
+            self._cache_per_token += 2 * linear.rows
+        if module.endswith(".fc2"):
+            # For the whole MLP: both inputs, which may be quantized, and the gate's and up's outputs.
+            rows = self._chosen if linear.routed else 1
+            kept = (
+                activations.nbytes(64, 64) / 64**2
+                if activations and precision.backward == "dequantized"
+                else 2
+            )
+            layer.saved += rows * (kept * (linear.rows + linear.columns) + 4 * linear.columns)
+            layer.passing = max(layer.passing, rows * 4 * (linear.rows + linear.columns))
+        elif not module.endswith((".fc1", ".proj")):
+            # Four BF16 copies: as projected, normalised, rotated, and attention's result.
+            layer.saved += 8 * linear.rows
+
+    def _stage(self, work: Workload, stage: int, numbers: range) -> Memory:
+        parallel, layers = work.parallel, [self._layers[number] for number in numbers]
+        expert_ranks, is_last = parallel.expert * parallel.expert_tensor, stage == parallel.pipeline - 1
+        table = self._vocabulary * self._hidden
+        tables = 1 if self._tied and parallel.pipeline == 1 else (stage == 0) + is_last
+        dense = (sum(layer.dense for layer in layers) + tables * table) / parallel.tensor
+        routed = sum(layer.routed for layer in layers) / expert_ranks
+        held = dense + routed
+        if work.trainable_layers is not None:
+            trained = [self._layers[number] for number in numbers if number in work.trainable_layers]
+            dense = sum(layer.dense for layer in trained) / parallel.tensor
+            routed = sum(layer.routed for layer in trained) / expert_ranks
+        optimized = dense + routed
+        if work.distributed_optimizer:
+            optimized = (dense * parallel.tensor + routed * expert_ranks) * parallel.pipeline / work.ranks
+
+        backward = self._backward(work, stage, numbers)
+        cache = work.sampled_tokens * self._cache_per_token
+        # Without TransformerEngine's fused Adam, PyTorch's makes a float32 copy of one moment.
+        training = max(backward, 4 * optimized * work.adam)
+        return Memory(
+            weights=round(2 * held * (1 + work.frozen_copies)),
+            gradients=round(4 * (dense + routed)),
+            optimizer=round((12 if work.adam else 4) * optimized),
+            sampler_and_sync=self._packed_model * bool(work.sampled_tokens)
+            + min(work.sync_bytes, self._packed_model),
+            working=round(training + cache if work.samples_while_training else max(training, cache)),
+        )
+
+    def _backward(self, work: Workload, stage: int, numbers: range) -> float:
+        parallel, layers = work.parallel, [self._layers[number] for number in numbers]
+        tokens, expert_ranks = (
+            work.tokens / (parallel.tensor * parallel.context),
+            parallel.expert * parallel.expert_tensor,
+        )
+        packed = sum(
+            layer.packed_dense / parallel.tensor + layer.packed_routed / expert_ranks for layer in layers
+        )
+        first = min(work.trainable_layers or [0])
+        with_graph = [self._layers[number] for number in numbers if number >= first]
+        saved = sum(2 * self._hidden if work.recompute else layer.saved for layer in with_graph)
+        in_flight: float = parallel.pipeline - stage
+        if parallel.virtual_stages:
+            in_flight = parallel.pipeline + (parallel.pipeline - 1 - 2 * stage) / parallel.virtual_stages
+        # A layer's weight gradients exist in BF16 before they are added to the float32 ones.
+        peak = max(
+            tokens * (layer.passing + layer.saved * work.recompute) + 2 * layer.routed / expert_ranks
+            for layer in layers
+        )
+        if stage == parallel.pipeline - 1:
+            head = 2 * self._vocabulary * self._hidden / parallel.tensor + _BYTES_FOR_A_LOGIT * LOGITS_AT_ONCE
+            peak = max(peak, head + 12 * self._hidden * tokens * parallel.tensor)
+        return packed + tokens * saved * in_flight + peak
+
+
+def _stage_edges(layers: int, parallel: Parallelism) -> list[int]:
+    """As if a rank's virtual stages lay side by side."""
+    sizes = [parallel.first_stage_layers, *[None] * (parallel.pipeline - 2), parallel.last_stage_layers]
+    if parallel.pipeline == 1:
+        return [0, layers]
+    even = (layers - sum(filter(None, sizes))) / max(sizes.count(None), 1)
+    return [
+        min(layers, math.ceil(round(edge, 6)))
+        for edge in accumulate((size or even for size in sizes), initial=0)
+    ]
