@@ -41,6 +41,7 @@ class _Job:
 
     names: tuple[str, ...]
     format: Format | None = None
+    dtype: str | None = None
 
 
 def export_checkpoint(
@@ -151,12 +152,16 @@ def _jobs(plan: PrecisionPlan, shapes: ModelShapes) -> Iterator[_Job]:
     }
     for job in dict.fromkeys(packed.get(name, _Job((name,))) for name, _ in model_tensors(shapes)):
         for expert in range(shapes.experts if EXPERT in job.names[0] else 1):
-            yield _Job(tuple(name.replace(EXPERT, str(expert)) for name in job.names), job.format)
+            names = [name.replace(EXPERT, str(expert)) for name in job.names]
+            yield _Job(tuple(names), job.format, shapes.family.type_of(names[0]))
 
 
 def _convert(job: _Job, source: Source, device: torch.device) -> Iterator[tuple[str, Tensor]]:
     if job.format is None:
-        yield job.names[0], source.read(job.names[0]).contiguous()
+        tensor = source.read(job.names[0]).contiguous()
+        if job.dtype == "float32" or (job.dtype and tensor.dtype == torch.float32):
+            tensor = tensor.to(getattr(torch, job.dtype))
+        yield job.names[0], tensor
         return
     parts = [source.read(name).to(device) for name in job.names]
     packed = pack([torch.cat(parts) if len(parts) > 1 else parts[0]], job.format)

@@ -18,6 +18,8 @@ class Architecture:
     embedding_multiplier: float
     residual_multiplier: float
     logit_divisor: float
+    group_score_experts: int
+    normalizes_weights: bool
 
     @property
     def vocab_size(self) -> int:
@@ -41,6 +43,8 @@ def architecture_of(config: Any, shapes: ModelShapes | None = None) -> Architect
         embedding_multiplier=value(training.embedding_multiplier),
         residual_multiplier=value(training.residual_multiplier),
         logit_divisor=value(training.logit_divisor),
+        group_score_experts=value(training.group_score_experts),
+        normalizes_weights=bool(value(training.normalizes_weights)),
     )
 
 
@@ -49,6 +53,8 @@ def check_parallelism(shapes: ModelShapes, parallel: Parallelism) -> None:
     count_of, total = shapes.formulas().count, len(shapes.layer_names)
     needs = [
         (count_of("get('num_key_value_heads', heads)"), "key-value heads", parallel.tensor, "tensor"),
+        (count_of("heads"), "attention heads", parallel.tensor, "tensor"),
+        (count_of("get('linear_num_key_heads', 0)", least=0), "linear key heads", parallel.tensor, "tensor"),
         (shapes.experts, "experts", parallel.expert, "expert"),
         (count_of("expert_width"), "columns in an expert", parallel.expert_tensor, "expert_tensor"),
     ]

@@ -74,6 +74,8 @@ class WeightEntry(Section):
     """Left out: its Hugging Face tensors."""
     megatron_groups: Formula | None = None
     tensor_groups: list[Formula] = Field(default=[])
+    zero_centered: Formula | None = None
+    """For a norm that obeys Megatron's `layernorm_zero_centered_gamma`: do checkpoints store gain - 1?"""
 
 
 class Training(Section):
@@ -84,12 +86,18 @@ class Training(Section):
     embedding_multiplier: Formula = "1"
     residual_multiplier: Formula = "1"
     logit_divisor: Formula = "1"
+    group_score_experts: Formula = "2"
+    """How many of a group's best experts make its score, where a router chooses groups first."""
+    normalizes_weights: Formula = "True"
+    """Whether the weights of a token's experts are scaled to add up to one."""
 
 
 class Family(Section):
     version: FirstVersion = 1
     extends: str | None = None
     config_section: str | None = None
+    transformers_type: str | None = None
+    """The `model_type` of transformers' language model, where it is not this file's name."""
     sizes: dict[str, Formula]
     root: str
     layer_name: str
@@ -102,9 +110,16 @@ class Family(Section):
     spellings: dict[str, str] = Field(default={})
     """Replacements that give the other names under which a tensor may be stored."""
     weights: dict[str, WeightEntry] = Field(default={})
+    types: dict[str, Literal["float32", "bfloat16"]] = Field(default={})
+    """By the end of their names, the tensors that engines hold in one type whatever a checkpoint has."""
+    mtp_tensors: dict[str, str] = Field(default={})
+    """What an MTP layer has besides a decoder layer's tensors, with Megatron's name for each."""
     commands: list[Literal["train", "probe"]] = Field(default=[])
     """Which of the commands that run a model can run this one."""
     training: Training = Training()
+
+    def type_of(self, name: str) -> str | None:
+        return next((dtype for end, dtype in self.types.items() if name.endswith(f".{end}")), None)
 
     def spellings_of(self, name: str) -> list[str]:
         names = [name]
@@ -124,7 +139,7 @@ def load_family(model_type: str) -> Family:
     chain = read_chain(files[model_type], _locate_parent)
     if "weights" not in chain[0].data:  # a file that extends nothing need not repeat the usual names
         usual = read_yaml(_shipped_files()["_decoder"])
-        chain.insert(0, usual.without(*usual.data.keys() - {"weights", "spellings"}))
+        chain.insert(0, usual.without(*usual.data.keys() - {"weights", "spellings", "types"}))
     return validate(reduce(Document.merged, chain), Family)
 
 

@@ -48,6 +48,14 @@ class Weight:
     module: str | None
     """Its name in recipes, if they can quantize it."""
     order: RowOrder | None
+    float32: bool = False
+    """Else it travels in BF16, unless it is packed."""
+    zero_centered: bool | None = None
+    """For a norm's gain: whether Hugging Face stores it less one."""
+
+    def offset(self, zero_centered_in_megatron: bool) -> int:
+        """What to add to Megatron's values for Hugging Face's."""
+        return 0 if self.zero_centered is None else zero_centered_in_megatron - self.zero_centered
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -64,17 +72,23 @@ class Weight:
 
 
 class WeightNames:
-    def __init__(self, shapes: ModelShapes) -> None:
+    """Of the language model; or with `mtp`, of the decoder layers inside its MTP layers."""
+
+    def __init__(self, shapes: ModelShapes, *, mtp: bool = False) -> None:
+        self._mtp = mtp
         self._shapes, self._formulas, self._table = shapes, shapes.formulas(), shapes.family.weights
         self._roles = {end: role for role, entry in self._table.items() for end in entry.tensors}
         found: dict[tuple[WeightId, str | None, str | None], dict[str, tuple[int, ...]]] = defaultdict(dict)
         for key, name, shape in self._tensors():
             found[key][name] = shape
         self._weights = {key[0]: self._describe(*key, parts) for key, parts in found.items()}
-        self._by_path = {(weight.id.layer, path): weight for weight in self for path in weight.paths}
+        self._by_path: dict[tuple[int | None, str], list[Weight]] = {}
+        for weight in self:
+            for path in weight.paths:
+                self._by_path.setdefault((weight.id.layer, path), []).append(weight)
         # The last pipeline stage keeps a copy of a tied embedding as its head.
         if embedding := self._weights.get(WeightId("embedding")):
-            self._by_path.setdefault((None, "output_layer.weight"), embedding)
+            self._by_path.setdefault((None, "output_layer.weight"), [embedding])
 
     def __iter__(self) -> Iterator[Weight]:
         return iter(self._weights.values())
@@ -82,8 +96,9 @@ class WeightNames:
     def __getitem__(self, weight: WeightId) -> Weight:
         return self._weights[replace(weight, experts=None)]
 
-    def at(self, layer: int | None, path: str) -> Weight | None:
-        return self._by_path.get((layer, path))
+    def at(self, layer: int | None, path: str) -> list[Weight]:
+        """Several, in row order, where Megatron fuses them into one parameter."""
+        return self._by_path.get((layer, path), [])
 
     def of(self, weight: WeightId) -> list[str]:
         """In row order. The names of routed experts hold `{expert}`."""
@@ -94,14 +109,14 @@ class WeightNames:
         for linear in self._shapes.linears:
             path, module = linear.megatron_path, linear.module
             role = module if path == MEGATRON_PATHS.get(str(module)) else path
-            if not linear.mtp and (role := role or self._role(f"{linear.engine_name}.weight")):
+            if linear.mtp == self._mtp and (role := role or self._role(f"{linear.engine_name}.weight")):
                 key = WeightId(role, linear.layer), path and f"{path}.weight", module
                 yield key, f"{linear.name}.weight", (linear.rows, linear.columns)
                 if linear.bias:
                     key = WeightId(f"{role}_bias", linear.layer), path and f"{path}.bias", None
                     yield key, f"{linear.name}.bias", (linear.rows,)
         for tensor in self._shapes.tensors:
-            if not tensor.mtp and (role := self._role(tensor.name)):
+            if tensor.mtp == self._mtp and (role := self._role(tensor.name)):
                 yield (WeightId(role, tensor.layer), None, None), tensor.name, tensor.shape
 
     def _role(self, name: str) -> str | None:
@@ -117,7 +132,15 @@ class WeightNames:
         # A bias is ordered as its weight's rows are.
         order = self._order(self._table.get(weight.role.removesuffix("_bias"), entry), parts)
         paths = (*filter(None, [path]), *entry.megatron)
-        return Weight(id=weight, parts=parts, paths=paths, module=module, order=order)
+        return Weight(
+            id=weight,
+            parts=parts,
+            paths=paths,
+            module=module,
+            order=order,
+            float32=self._shapes.family.type_of(next(iter(parts))) == "float32",
+            zero_centered=bool(self._formulas.value(entry.zero_centered)) if entry.zero_centered else None,
+        )
 
     def _order(self, entry: WeightEntry, parts: dict[str, tuple[int, ...]]) -> RowOrder | None:
         count, rows = self._formulas.count, [shape[0] for shape in parts.values()]

@@ -34,11 +34,12 @@ class PackedWeight:
     """Its places in the table of amaxes."""
     order: RowOrder | None = None
     """With `shard_dim`, what `join_shards` needs."""
+    float32: bool = False
 
     @cached_property
     def fields(self) -> dict[str, Stored]:
         """Stacks with a first dimension of `len(matrices)`. Scalars have a column for each part."""
-        each = [stored_fields(shape, self.format) for shape in self.parts.values()]
+        each = [stored_fields(shape, self.format, self.float32) for shape in self.parts.values()]
         return {
             field: Stored(
                 dtype, (len(self.matrices), sum((*part[field].shape, 1)[0] for part in each), *shape[1:])
@@ -93,7 +94,7 @@ class Bucket:
             parts = [
                 (field_name(name, field), stored, stored.nbytes)
                 for name, shape in block.parts.items()
-                for stored in [stored_fields(shape, block.format)[field]]
+                for stored in [stored_fields(shape, block.format, block.float32)[field]]
             ]
             for expert in block.weight.experts or [None]:
                 for name, stored, size in parts:

@@ -16,7 +16,9 @@ def whole_tensors(plan: PrecisionPlan, shapes: ModelShapes) -> dict[str, Window]
     windows = [
         Window.whole(field_name(name, field), stored, shapes.experts if EXPERT in name else 1)
         for name, shape in model_tensors(shapes)
-        for field, stored in stored_fields(shape, formats.get(name)).items()
+        for field, stored in stored_fields(
+            shape, formats.get(name), shapes.family.type_of(name) == "float32"
+        ).items()
     ]
     return {window.name: window for window in windows}
 

@@ -23,10 +23,10 @@ class Stored(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def stored_fields(shape: tuple[int, ...], fmt: Format | None) -> dict[str, Stored]:
+def stored_fields(shape: tuple[int, ...], fmt: Format | None, float32: bool = False) -> dict[str, Stored]:
     """What holds a weight of this shape, by the word that takes the place of `weight` in its name."""
     if fmt is None:
-        return {"weight": Stored(torch.bfloat16, shape)}
+        return {"weight": Stored(torch.float32 if float32 else torch.bfloat16, shape)}
     return {field: Stored(getattr(torch, name), size) for field, (name, size) in fmt.fields(*shape).items()}
 
 

@@ -13,7 +13,7 @@ class GrowingCache:
     """One batch, padded on the left."""
 
     def __init__(self, model: Any) -> None:
-        self._model, self._cache = model, DynamicCache()
+        self._model, self._cache = model, DynamicCache(config=model.config)
         # transformers renamed this argument within the versions that we support.
         self._argument = (
             "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
@@ -31,7 +31,7 @@ class GrowingCache:
         return logits[rows], [(index + 1) * padded.shape[1] for index in range(len(prompts))]
 
     def keep(self, rows: list[int]) -> None:
-        self._cache.batch_select_indices(torch.tensor(rows, device=self._mask.device))
+        self._cache.reorder_cache(torch.tensor(rows, device=self._mask.device))
         self._mask = self._mask[rows]
 
     def step(self, tokens: Tensor) -> Tensor:

@@ -12,6 +12,12 @@ from megatron_nvfp4.recipe import PrecisionPlan
 from megatron_nvfp4.sampler.skeleton import module_paths, skeleton
 
 
+class _GatedNorm(nn.RMSNorm):
+    def forward(self, x: Tensor, gate: Tensor) -> Tensor:  # type: ignore[override]
+        normal = nn.functional.rms_norm(x.float(), self.normalized_shape, self.weight.float(), self.eps)
+        return (normal * nn.functional.silu(gate.float())).to(x.dtype)
+
+
 class SamplerModel:
     """Starts without weights: all it ever holds comes through `load`."""
 
@@ -21,6 +27,10 @@ class SamplerModel:
         with torch.device("meta"):
             self._replace_norms(config.rms_norm_eps)
         self._pack_linears(shapes, plan, device)
+        wide = {self._paths[name] for weight in self._names if weight.float32 for name in weight.parts}
+        for path, tensor in self.model.state_dict(keep_vars=True).items():
+            if path in wide or path.endswith("indexer.weights_proj.weight"):  # its product is not rounded
+                tensor.data = tensor.data.float()
         self.model.to_empty(device=device).requires_grad_(False).tie_weights()
         body = self.model.model
         body.rotary_emb = type(body.rotary_emb)(config).to(device)  # its table is no weight
@@ -47,13 +57,17 @@ class SamplerModel:
 
     def _replace_norms(self, eps: float) -> None:
         # One rounding, as in Megatron and in serving engines; transformers' own norm has two.
+        # Its zero-centred norms have one already.
+        kept = {self._paths[name] for weight in self._names if weight.zero_centered for name in weight.parts}
         for path, module in list(self.model.named_modules()):
-            if type(module).__name__.endswith("RMSNorm"):
+            if type(module).__name__.endswith("RMSNorm") and f"{path}.weight" not in kept:
                 self.model.set_submodule(path, nn.RMSNorm(module.weight.shape, eps, dtype=torch.bfloat16))
+            elif type(module).__name__.endswith("RMSNormGated"):
+                self.model.set_submodule(path, _GatedNorm(module.weight.shape, eps, dtype=torch.bfloat16))
 
     def _pack_linears(self, shapes: ModelShapes, plan: PrecisionPlan, device: torch.device) -> None:
         for linear in shapes.linears:
-            if linear.site is None or linear.layer is None:
+            if linear.site is None or linear.layer is None or linear.mtp:
                 continue
             precision = plan.precision(linear.layer, linear.site.module)
             if linear.module == "routed_experts.fc2":

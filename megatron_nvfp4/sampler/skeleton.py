@@ -1,5 +1,6 @@
 """transformers' model of a family, without weights. The sampler and `probe` put their own modules in it."""
 
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -13,7 +14,9 @@ def transformers_config(shapes: ModelShapes) -> Any:
     """The language model's config, with transformers' defaults. Refuses one that it cannot build."""
     from transformers import AutoConfig
 
-    written = shapes.text_config | {"model_type": shapes.model_type}
+    written = deepcopy(shapes.text_config) | {
+        "model_type": shapes.family.transformers_type or shapes.model_type
+    }
     written.pop("quantization_config", None)  # weights are decoded as they are read
     try:
         config = AutoConfig.for_model(**written)
@@ -43,8 +46,8 @@ def skeleton(config: Any) -> Any:
 def module_paths(model: nn.Module, shapes: ModelShapes) -> dict[str, str]:
     """Where `model` keeps each module and tensor that a checkpoint names. A layer's experts are one."""
     present = {path for path, _ in model.named_modules()} | set(model.state_dict())
-    names = [tensor.name for tensor in shapes.tensors]
-    for linear in shapes.linears:
+    names = [tensor.name for tensor in shapes.tensors if not tensor.mtp]
+    for linear in (linear for linear in shapes.linears if not linear.mtp):
         module = linear.engine_name if linear.routed else linear.name
         names += [module, f"{module}.weight", f"{module}.bias"]
     return {name: path for name in names for path in shapes.family.spellings_of(name) if path in present}

@@ -139,7 +139,7 @@ class Packer:
 
 
 def _piece_shapes(block: PackedWeight) -> list[tuple[torch.dtype, torch.Size]]:
-    dtype = torch.bfloat16 if block.format is None else torch.uint8
+    dtype = block.fields["weight"].dtype if block.format is None else torch.uint8
     fields = stored_fields(block.shard_shape, block.format).values()
     return [(dtype, torch.Size((len(block.matrices), *stored.shape))) for stored in fields if stored.shape]
 

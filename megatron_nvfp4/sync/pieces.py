@@ -63,7 +63,7 @@ def _windows(portion: Portion) -> Iterator[tuple[Window, str, Tensor]]:
         rows, sources = canonical[kept] - offset, local[kept]
         starts = [0, *((rows.diff() != 1).nonzero().view(-1) + 1).tolist(), len(rows)] if len(rows) else []
         offset += shape[0]
-        for field, stored in stored_fields(shape, block.format).items():
+        for field, stored in stored_fields(shape, block.format, block.float32).items():
             whole = Window.whole(field_name(name, field), stored).along(0, experts.start, experts.stop)
             if not stored.shape:
                 if shard == portion.rows.start == 0:

@@ -44,18 +44,16 @@ def shards_to_send(model: Model, plan: PrecisionPlan, shapes: ModelShapes) -> li
         )
     if plan.layout.layers != shapes.layout.layers:
         raise InputError(f"The plan and the Hugging Face config have different layers. {WRONG_MODEL}")
-    tied = all(weight.id.role != "head" for weight in WeightNames(shapes))
+    names = WeightNames(shapes)
+    tied = all(weight.id.role != "head" for weight in names)
     for chunk in language_models(model):
         if bool(chunk.share_embeddings_and_output_weights) != tied:
             raise InputError(f"The model and the config disagree on tie_word_embeddings. {WRONG_MODEL}")
-        if chunk.config.layernorm_zero_centered_gamma:
-            raise InputError(
-                "An engine would misread norms under layernorm_zero_centered_gamma. Turn it off."
-            )
     shards = local_shards(model, shapes)
     for shard in shards:
+        dtype = torch.float32 if names[shard.weight].float32 else torch.bfloat16
         for tensor in shard.tensors:
-            if tensor.dtype != torch.bfloat16 or type(tensor.data) is not torch.Tensor:
+            if tensor.dtype != dtype or type(tensor.data) is not torch.Tensor:
                 raise InputError(
                     f"{shard.weight} is a {type(tensor.data).__name__} of {tensor.dtype}, and engines hold "
                     "plain BF16. Build the model in BF16, without FP8 or FP4 parameters."
@@ -88,6 +86,7 @@ def plan_blocks(
                 format=precision.numerics.weights,
                 parts=named.parts,
                 order=named.order,
+                float32=named.float32,
                 owners=tuple(owners[weight][index] for index in range(holding.count)),
                 shard_shape=holding.shape,
                 shard_dim=holding.dim,

@@ -57,6 +57,8 @@ class Survey:
 
     def _find_local_amaxes(self) -> None:
         self.amax.zero_()
+        for shard in self._held.values():
+            shard.refresh()
         for places, tensors in self._alike:
             matrices = tensors if tensors[0].ndim == 2 else [tensor.view(1, -1) for tensor in tensors]
             self.amax.index_copy_(0, places, operators.matrix_amax(matrices).abs())

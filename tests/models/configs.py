@@ -44,6 +44,7 @@ _OWN_KEYS = {
     "qwen3_5_moe_text": {**_QWEN, **_SHARED, **_LINEAR_ATTENTION},
     "granitemoe": {"num_local_experts": 4, "tie_word_embeddings": True},
     "mixtral": {"num_local_experts": 4},
+    "minimax_m2": {"num_local_experts": 4, "head_dim": 32, "bos_token_id": 0, "eos_token_id": 0},
     "gpt_oss": {"num_local_experts": 4, "head_dim": 32},
     "glm4_moe": {**_DEEPSEEK, "head_dim": 32, "attention_bias": True, "use_qk_norm": True},
     "glm4_moe_lite": _LATENT,

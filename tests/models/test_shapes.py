@@ -51,13 +51,12 @@ def test_each_family_has_the_parameters_that_transformers_builds(family):
     for linear in shapes.linears:
         if linear.megatron_path and not (linear.routed or linear.mtp):
             ours[f"{linear.name}.weight"] = (linear.rows, linear.columns)
-    assert {
-        name.replace("backbone.", "model."): shape for name, shape in ours.items()
-    }.items() <= built.items()
+    for name, shape in ours.items():
+        assert [built[known] for known in shapes.family.spellings_of(name) if known in built] == [shape], name
 
 
 def test_the_remaining_families_wrap_tested_ones():
-    assert set(known_families()) - set(FAMILIES) == {"kimi_k2", "qwen3_5_moe"}
+    assert set(known_families()) - set(FAMILIES) == {"kimi_k2", "kimi_k25", "qwen3_5_moe", "qwen3_vl_moe"}
     kimi = describe_model(small_config("deepseek_v3", model_type="kimi_k2"))
     assert kimi.parameters == describe_model(small_config("deepseek_v3")).parameters
     text = small_config("qwen3_5_moe_text")

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from megatron_nvfp4.checkpoints.hugging_face import HuggingFaceSource
 from megatron_nvfp4.models import describe_model
-from megatron_nvfp4.models.family import known_families, load_family
+from megatron_nvfp4.models.family import load_family
 from megatron_nvfp4.numerics import MXFP8, NVFP4, minifloat, quantize
 from megatron_nvfp4.numerics.linear import linear
 from megatron_nvfp4.recipe import load_recipe
@@ -19,20 +19,24 @@ from megatron_nvfp4.study.probe import layer as layer_module
 from megatron_nvfp4.study.probe import matrices as matrices_module
 from megatron_nvfp4.study.probe.matrices import Matrices
 from megatron_nvfp4.study.probe.measure import measure
-from megatron_nvfp4.study.probe.model import LayeredModel
+from megatron_nvfp4.study.probe.model import LayeredModel, State
 from megatron_nvfp4.study.probe.predictions import compare, fisher_gradient
 from megatron_nvfp4.study.probe.request import read_request
 from megatron_nvfp4.study.probe.sweeps import reference_states
 from megatron_nvfp4.study.probe.variants import Variant, form_of
 from megatron_nvfp4.trainer.cpu import float32_products
+from tests.models.configs import FAMILIES as SMALL
 from tests.models.configs import small_config
 
 pytestmark = pytest.mark.filterwarnings("ignore::megatron_nvfp4.study.probe.request.ProbeWarning")
 
-FAMILIES = [name for name in known_families() if "probe" in load_family(name).commands]
+FAMILIES = [name for name in SMALL if "probe" in load_family(name).commands]
 WINDOWS = torch.randint(33, 96, (5, 24), generator=torch.Generator().manual_seed(0))
 SCALED = {"embedding_multiplier": 3.0, "attention_multiplier": 0.1, "residual_multiplier": 0.5}
 CHANGES = {"granitemoe": SCALED | {"logits_scaling": 1.5}, "qwen3_next": {"full_attention_interval": 2}}
+CHANGES["qwen3_5_moe_text"] = CHANGES["qwen3_next"]
+CHANGES["deepseek_v32"] = {"index_topk": 12, "index_n_heads": 16}
+CHANGES["glm_moe_dsa"] = CHANGES["deepseek_v32"] | {"index_skip_topk_offset": 1}
 
 
 def untracked(layers, _title):
@@ -91,13 +95,13 @@ def test_logits_and_gradients_are_those_of_the_whole_model(family, tmp_path, dev
 
     above = torch.randn(states[2].hidden.shape).bfloat16()
     (gradient,) = torch.autograd.grad(expected.hidden_states[2], expected.hidden_states[1], above.float())
-    assert typical_error(model.backward(model.layer(1), states[1].hidden, above), gradient) < 0.03
+    assert typical_error(model.backward(model.layer(1), states[1], above), gradient) < 0.03
 
     layer, modules = model.layer(1), describe_model(tmp_path).layout.layers[1]
-    in_sampler = model.forward(layer, states[1].hidden, sampler=True).hidden
+    in_sampler = model.forward(layer, states[1], sampler=True).hidden
     assert not in_sampler.equal(states[2].hidden) and typical_error(in_sampler, states[2].hidden) < 0.01
     for module in modules:
-        changed = model.forward(layer, states[1].hidden, form("nvfp4-rl", module)).hidden
+        changed = model.forward(layer, states[1], form("nvfp4-rl", module)).hidden
         assert not changed.equal(states[2].hidden) and typical_error(changed, states[2].hidden) < 0.3
 
 
@@ -134,7 +138,7 @@ def test_quantized_layers_equal_whole_fused_matrices_under_the_trainers_linear(r
         expected = whole(WINDOWS[:4], output_hidden_states=True, use_cache=False).hidden_states
 
     model, everything = open_model(tmp_path), form(recipe, *describe_model(tmp_path).layout.layers[0])
-    assert model.forward(model.layer(0), expected[0], everything).hidden.equal(expected[1])
+    assert model.forward(model.layer(0), State(expected[0]), everything).hidden.equal(expected[1])
 
 
 def test_a_samplers_per_tensor_scale_sees_no_later_token_and_a_trainers_does(qwen):
@@ -145,7 +149,7 @@ def test_a_samplers_per_tensor_scale_sees_no_later_token_and_a_trainers_does(qwe
     later[:, 4:], beside[1:] = hidden[0, 0], hidden[0]
 
     def start(x, sampler):
-        return model.forward(layer, x, naive, sampler).hidden[0, :4]
+        return model.forward(layer, State(x), naive, sampler).hidden[0, :4]
 
     assert start(later, True).equal(start(hidden, True))
     assert not start(beside, True).equal(start(hidden, True))
@@ -161,7 +165,7 @@ def test_figures_follow_from_the_variants_logits_and_routes(qwen):
     def run(forms, sampler=False):
         state, routes = model.embed(WINDOWS), []
         for index in range(3):
-            state = model.forward(model.layer(index), state.hidden, forms[index], sampler)
+            state = model.forward(model.layer(index), state, forms[index], sampler)
             routes += [] if state.chosen is None else [set(row) for row in state.chosen.tolist()]
         logprobs = model.head()(state.hidden[:, :-1]).double().log_softmax(-1)
         return logprobs, logprobs.gather(2, WINDOWS[:, 1:, None])[..., 0], routes

@@ -1,6 +1,7 @@
 """Small models of the families that `train` builds."""
 
 from contextlib import contextmanager
+from copy import deepcopy
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -27,6 +28,37 @@ _COMMON = {
     "eos_token_id": 0,
 }
 _QWEN = {"num_experts": 4, "moe_intermediate_size": 64}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
+_DEEPSEEK = {
+    "n_routed_experts": 8,
+    "moe_intermediate_size": 32,
+    "n_shared_experts": 2,
+    "first_k_dense_replace": 1,
+    "n_group": 2,
+    "topk_group": 1,
+    "routed_scaling_factor": 1.5,
+    "rms_norm_eps": 1e-6,
+    "max_position_embeddings": 256,
+}
+_LATENT = _DEEPSEEK | {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 96,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 48,
+}
+_SPARSE = _LATENT | {"index_n_heads": 16, "index_head_dim": 32, "index_topk": 24}
+_GATED_DELTA = _QWEN | {
+    "head_dim": 32,
+    "shared_expert_intermediate_size": 64,
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 64,
+    "linear_value_head_dim": 32,
+    "linear_conv_kernel_dim": 4,
+}
 FAMILIES = {
     "qwen3_moe": _QWEN | {"head_dim": 32, "norm_topk_prob": True},
     "qwen2_moe": _QWEN | {"shared_expert_intermediate_size": 128, "mlp_only_layers": [0]},
@@ -38,6 +70,15 @@ FAMILIES = {
         "residual_multiplier": 0.5,
         "logits_scaling": 1.5,
     },
+    "mixtral": {"num_local_experts": 4},
+    "glm4_moe": _DEEPSEEK | {"head_dim": 32, "attention_bias": True, "use_qk_norm": True},
+    "glm4_moe_lite": _LATENT,
+    "deepseek_v2": _LATENT | {"q_lora_rank": None, "topk_method": "group_limited_greedy"},
+    "deepseek_v3": _LATENT | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}},
+    "deepseek_v32": _SPARSE | {"rope_parameters": YARN},
+    "glm_moe_dsa": _SPARSE | {"index_topk_freq": 2, "index_skip_topk_offset": 1},
+    "qwen3_next": _GATED_DELTA,
+    "qwen3_5_moe_text": _GATED_DELTA,
 }
 
 
@@ -47,10 +88,10 @@ def config_of(family, **changes):
 
 def save_hugging_face_model(folder, family, **changes):
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config_of(family, **changes)))
-    for parameter in model.parameters():
-        if parameter.ndim == 1:  # norms and biases start constant, which would hide a mix-up
-            parameter.data += 0.2 * torch.randn_like(parameter)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**deepcopy(config_of(family, **changes))))
+    for tensor in model.state_dict().values():
+        if tensor.ndim == 1:  # norms and biases start constant, which would hide a mix-up
+            tensor += 0.2 * torch.randn_like(tensor)
     model.bfloat16().save_pretrained(folder)
     return folder
 

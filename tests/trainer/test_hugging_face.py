@@ -11,7 +11,7 @@ from megatron_nvfp4 import InputError, apply_recipe
 from megatron_nvfp4.files.hub import model_folder
 from megatron_nvfp4.models import read_model_config
 from megatron_nvfp4.trainer.ranks import current_device
-from tests.support.models import FAMILIES, megatron_model, save_hugging_face_model
+from tests.support.models import FAMILIES, YARN, megatron_model, save_hugging_face_model
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 
@@ -37,10 +37,18 @@ def kl_from_transformers(folder, tokens, dtype):
     return (expected.exp() * (expected - got)).sum(-1)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_each_family(tmp_path, family):
+VARIANTS = [
+    ("qwen3_moe", {"rope_parameters": YARN | {"attention_factor": 1.3}}),
+    ("glm4_moe", {"n_group": 4, "topk_group": 2, "norm_topk_prob": False}),
+    ("glm4_moe", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}}),
+    ("deepseek_v3", {"num_experts_per_tok": 1}),
+]
+
+
+@pytest.mark.parametrize(("family", "changes"), [*((family, {}) for family in FAMILIES), *VARIANTS])
+def test_each_family(tmp_path, family, changes):
     tokens = torch.randint(131, (4, 32), generator=torch.Generator().manual_seed(1))
-    save_hugging_face_model(tmp_path, family)
+    save_hugging_face_model(tmp_path, family, **changes)
     assert kl_from_transformers(tmp_path, tokens, torch.bfloat16).mean() < 5e-3
     # BF16's rounding could hide a small mistake, and float32's cannot.
     assert kl_from_transformers(tmp_path, tokens, torch.float32).max() < 1e-6

@@ -15,7 +15,7 @@ from megatron.core.transformer.identity_op import IdentityFuncOp, IdentityOp
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 from megatron_nvfp4 import InputError, apply_recipe
-from megatron_nvfp4.trainer.build.spec import RMSNorm
+from megatron_nvfp4.trainer.build.layers import RMSNorm
 from tests.support.architectures import SIZES, loss_of, quantized_paths, recipe_file
 from tests.support.models import layout
 from tests.support.ranks import run_on_ranks

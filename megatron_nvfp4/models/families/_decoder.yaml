@@ -90,22 +90,35 @@ spellings:
   .router.layer: .router
   .block_sparse_moe.: .mlp.
   backbone.: model.
+types:
+  e_score_correction_bias: float32
+  A_log: float32
 # Megatron's parameters. A linear with a `megatron` path needs an entry only if its rows are interleaved.
 # TransformerEngine fuses a norm into the next linear, which gives the norm a second path.
 weights:
   embedding: {tensors: [embed_tokens.weight], megatron: [embedding.word_embeddings.weight]}
-  final_norm: {tensors: [norm.weight], megatron: [decoder.final_layernorm.weight]}
+  final_norm:
+    tensors: [norm.weight]
+    megatron: [decoder.final_layernorm.weight, decoder.final_norm.weight]
+    zero_centered: false
   head: {tensors: [lm_head.weight], megatron: [output_layer.weight]}
   attention_norm:
     tensors: [input_layernorm.weight]
-    megatron: [input_layernorm.weight, self_attention.linear_qkv.layer_norm_weight]
+    megatron:
+      - input_layernorm.weight
+      - self_attention.linear_qkv.layer_norm_weight
+      - self_attention.linear_qkv_down_proj.layer_norm_weight
+      - self_attention.in_proj.layer_norm_weight
+    zero_centered: false
   attention.qkv: {megatron_groups: "get('num_key_value_heads', num_attention_heads)"}
-  q_norm: {tensors: [q_norm.weight], megatron: [self_attention.q_layernorm.weight]}
-  k_norm: {tensors: [k_norm.weight], megatron: [self_attention.k_layernorm.weight]}
+  q_norm: {tensors: [q_norm.weight], megatron: [self_attention.q_layernorm.weight], zero_centered: false}
+  k_norm: {tensors: [k_norm.weight], megatron: [self_attention.k_layernorm.weight], zero_centered: false}
   mlp_norm:
     tensors: [post_attention_layernorm.weight]
     megatron: [pre_mlp_layernorm.weight, mlp.linear_fc1.layer_norm_weight]
+    zero_centered: false
   router: {tensors: [gate.weight], megatron: [mlp.router.weight]}
+  router_correction: {tensors: [e_score_correction_bias], megatron: [mlp.router.expert_bias]}
   shared_gate: {tensors: [shared_expert_gate.weight], megatron: [mlp.shared_experts.gate_weight]}
 # How `train` builds the model. These formulas see the config as transformers completes it.
 training:
@@ -128,5 +141,5 @@ training:
   refused:
     attention_bias: has_proj_bias
     use_sliding_window: get('use_sliding_window')
-    rope_scaling: rope_parameters.get('rope_type', 'default') != 'default'
+    a RoPE scaling that changes with the length: rope_parameters.get('rope_type') in ('dynamic', 'longrope')
     partial_rotary_factor: rope_parameters.get('partial_rotary_factor', 1) != 1

@@ -43,3 +43,32 @@ blocks:
     linears:
       q_proj: {shape: [query_width, hidden], module: attention.qkv, megatron: self_attention.linear_q_proj}
       kv_a_proj_with_mqa: *compressed_keys
+weights:
+  q_latent_norm:
+    tensors: [q_a_layernorm.weight]
+    megatron: [self_attention.q_layernorm.weight, self_attention.linear_q_up_proj.layer_norm_weight]
+    zero_centered: false
+  kv_latent_norm:
+    tensors: [kv_a_layernorm.weight]
+    megatron: [self_attention.kv_layernorm.weight, self_attention.linear_kv_up_proj.layer_norm_weight]
+    zero_centered: false
+  self_attention.linear_q_down_proj: {megatron: [self_attention.linear_qkv_down_proj.weight]}
+  self_attention.linear_kv_down_proj: {megatron: [self_attention.linear_qkv_down_proj.weight]}
+training:
+  settings:
+    multi_latent_attention: true
+    num_query_groups: heads
+    kv_channels: v_head_dim
+    qk_layernorm: true
+    q_lora_rank: get('q_lora_rank')
+    kv_lora_rank: kv_lora_rank
+    qk_head_dim: qk_nope_head_dim
+    qk_pos_emb_head_dim: qk_rope_head_dim
+    v_head_dim: v_head_dim
+    # These two give the softmax its scale. The frequencies are taken from transformers.
+    rotary_scaling_factor: rope_parameters.get('factor') or 1
+    mscale_all_dim: rope_parameters.get('mscale_all_dim') or 0
+  refused:
+    partial_rotary_factor: rope_parameters.get('partial_rotary_factor', 1) != 1
+    rope_interleave turned off: not get('rope_interleave', True)
+    fewer key-value heads than heads: get('num_key_value_heads', heads) != heads

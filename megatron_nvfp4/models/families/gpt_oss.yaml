@@ -19,3 +19,7 @@ blocks:
       experts.{expert}.down_proj: {bias: true}
 stacked_experts:
   - {fc1: mlp.experts.gate_up_proj, fc2: mlp.experts.down_proj, transposed: true, interleaved: true}
+weights:
+  router: {tensors: [router.weight]}
+  router_bias: {megatron: [mlp.router.bias]}
+  sinks: {tensors: [sinks], megatron: [self_attention.core_attention.softmax_offset]}

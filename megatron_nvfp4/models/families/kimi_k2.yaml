@@ -1,3 +1,3 @@
 version: 1
 extends: deepseek_v3
-commands: []
+transformers_type: deepseek_v3

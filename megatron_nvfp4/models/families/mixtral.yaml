@@ -15,4 +15,7 @@ blocks:
       experts.{expert}.w1: {shape: [expert_width, hidden], module: routed_experts.fc1}
       experts.{expert}.w3: {shape: [expert_width, hidden], module: routed_experts.fc1}
       experts.{expert}.w2: {shape: [hidden, expert_width], module: routed_experts.fc2}
-commands: [probe]
+commands: [train, probe]
+training:
+  refused:
+    a sliding_window: get('sliding_window', max_position_embeddings) < max_position_embeddings

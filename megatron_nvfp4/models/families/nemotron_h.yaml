@@ -74,3 +74,34 @@ blocks:
       conv1d.bias: [convolution_width]
 stacked_experts:
   - {fc1: mixer.experts.up_proj, fc2: mixer.experts.down_proj}
+types:
+  D: float32
+weights:
+  embedding: {tensors: [embeddings.weight]}
+  final_norm: {tensors: [norm_f.weight]}
+  layer_norm:
+    tensors: [norm.weight]
+    megatron:
+      - norm.weight
+      - input_layernorm.weight
+      - pre_mlp_layernorm.weight
+      - mixer.in_proj.layer_norm_weight
+      - self_attention.linear_qkv.layer_norm_weight
+      - mlp.linear_fc1.layer_norm_weight
+    zero_centered: false
+  mixer.in_proj:
+    pieces: [mamba_width, mamba_width, n_groups * ssm_state_size, n_groups * ssm_state_size, mamba_num_heads]
+  convolution:
+    tensors: [conv1d.weight]
+    megatron: [mixer.conv1d_weight, mixer.conv1d.weight]
+    pieces: [mamba_width, n_groups * ssm_state_size, n_groups * ssm_state_size]
+  convolution_bias: {tensors: [conv1d.bias], megatron: [mixer.conv1d_bias, mixer.conv1d.bias]}
+  step_bias: {tensors: [dt_bias], megatron: [mixer.dt_bias]}
+  decay: {tensors: [A_log], megatron: [mixer.A_log]}
+  skip: {tensors: [D], megatron: [mixer.D]}
+  gated_norm: {tensors: [mixer.norm.weight], megatron: [mixer.norm.weight]}
+mtp_tensors:
+  "{mtp}.enorm.weight": enorm.weight
+  "{mtp}.hnorm.weight": hnorm.weight
+  "{mtp}.eh_proj.weight": eh_proj.weight
+  "{last_mtp}.final_layernorm.weight": final_layernorm.weight

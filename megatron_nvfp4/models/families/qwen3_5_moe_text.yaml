@@ -15,4 +15,9 @@ blocks:
 # transformers saves a text model that it took from a multimodal one under that one's names.
 spellings:
   model.: model.language_model.
-commands: []
+weights:
+  self_attention.in_proj: {tensor_groups: []}
+training:
+  settings:
+    ffn_hidden_size: expert_width
+    moe_router_pre_softmax: false

@@ -28,4 +28,44 @@ blocks:
       dt_bias: [linear_num_value_heads]
       A_log: [linear_num_value_heads]
       norm.weight: [linear_value_head_dim]
-commands: [probe]
+weights:
+  final_norm: {zero_centered: true}
+  attention_norm: {zero_centered: true}
+  q_norm: {zero_centered: true}
+  k_norm: {zero_centered: true}
+  mlp_norm: {zero_centered: true}
+  attention.qkv:
+    pieces: [query_width, query_width, key_width, key_width]
+    tensor_groups: [heads, 1, 1]
+  self_attention.in_proj:
+    pieces:
+      [linear_keys, linear_keys, linear_values, linear_values, linear_num_value_heads, linear_num_value_heads]
+    tensor_groups: [linear_num_key_heads, linear_num_key_heads]
+  convolution:
+    tensors: [conv1d.weight]
+    megatron: [self_attention.conv1d.weight]
+    pieces: [linear_keys, linear_keys, linear_values]
+  step_bias: {tensors: [dt_bias], megatron: [self_attention.dt_bias]}
+  decay: {tensors: [A_log], megatron: [self_attention.A_log]}
+  gated_norm:
+    tensors: [linear_attn.norm.weight]
+    megatron: [self_attention.out_norm.weight]
+    zero_centered: false
+mtp_tensors:
+  mtp.pre_fc_norm_embedding.weight: enorm.weight
+  mtp.pre_fc_norm_hidden.weight: hnorm.weight
+  mtp.fc.weight: eh_proj.weight
+  mtp.norm.weight: final_layernorm.weight
+training:
+  settings:
+    layernorm_zero_centered_gamma: true
+    attention_output_gate: true
+    experimental_attention_variant: "'gdn'"
+    linear_attention_freq: by_layer('not is_attention')
+    linear_conv_kernel_dim: linear_conv_kernel_dim
+    linear_key_head_dim: linear_key_head_dim
+    linear_value_head_dim: linear_value_head_dim
+    linear_num_key_heads: linear_num_key_heads
+    linear_num_value_heads: linear_num_value_heads
+  refused:
+    partial_rotary_factor: null

@@ -90,7 +90,8 @@ class Trainer:
 
 def _freeze_all_but(chunks: list[Any], selection: str) -> None:
     trainable = LayerSelection.parse(selection).decoder_layers(chunks[0].config.num_layers)
+    layers = [layer for position, layer in layers_of(chunks) if position.index in trainable]
+    kept = {parameter for layer in layers for parameter in layer.parameters() if parameter.requires_grad}
     for chunk in chunks:
-        chunk.requires_grad_(False)
-    for position, layer in layers_of(chunks):
-        layer.requires_grad_(position.index in trainable)
+        for parameter in chunk.parameters():
+            parameter.requires_grad_(parameter in kept)

@@ -19,6 +19,7 @@ from megatron_nvfp4.trainer.checkpoint import load_state
 from megatron_nvfp4.trainer.quantize.apply import apply_plan
 from megatron_nvfp4.trainer.quantize.numbering import NumberedPlan
 from megatron_nvfp4.trainer.ranks import current_device, free_memory
+from megatron_nvfp4.trainer.shards import router_corrections
 
 _RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 
@@ -52,7 +53,8 @@ def copy_weights(source: list[Any], target: list[Any]) -> None:
 
 
 def weights_of(chunks: list[Any]) -> list[Tensor]:
-    return [parameter.data for chunk in chunks for parameter in chunk.parameters()]
+    parameters = [parameter.data for chunk in chunks for parameter in chunk.parameters()]
+    return parameters + router_corrections(chunks)
 
 
 def _assign(values: list[Tensor], chunks: list[Any]) -> None:

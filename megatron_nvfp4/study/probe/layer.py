@@ -20,14 +20,15 @@ ATTENTION = "megatron_nvfp4_probe"
 
 
 def _attend(
-    _layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, _mask: None, **options: Any
+    _layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
     # A CPU's BF16 backward pass is several times slower.
     widened = options["in_float32"] or (query.requires_grad and query.is_cpu)
     dtype, copies = torch.float32 if widened else value.dtype, query.shape[1] // key.shape[1]
     keys, values = (part.to(dtype).repeat_interleave(copies, dim=1) for part in (key, value))
+    picked = None if mask is None else mask == 0  # by an indexer
     out = nn.functional.scaled_dot_product_attention(
-        query.to(dtype), keys, values, is_causal=True, scale=options["scaling"]
+        query.to(dtype), keys, values, picked, is_causal=mask is None, scale=options["scaling"]
     )
     return out.to(value.dtype).transpose(1, 2).contiguous(), None
 
@@ -136,13 +137,18 @@ class Layer:
         skeleton.load_state_dict(state, assign=True)
         skeleton.requires_grad_(False)
 
-    def run(self, hidden: Tensor, rotation: Any, form: Form, sampler: bool) -> tuple[Tensor, Tensor | None]:
-        """The output for [windows, tokens, hidden], and each token's experts in ascending order."""
+    def run(
+        self, hidden: Tensor, inputs: dict[str, Any], form: Form, sampler: bool
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The output for [windows, tokens, hidden]; each token's experts in ascending order; and the tokens
+        that an indexer picked for later layers.
+        """
         call = self._call
         call.numerics = {module: precision.numerics for module, precision in form}
         call.decoding_steps = hidden.shape[1] if sampler else None
-        out = self._module(hidden, position_embeddings=rotation, attention_mask=None, in_float32=sampler)
-        return out, None if call.chosen is None else call.chosen.sort().values.short()
+        out = self._module(hidden, **inputs, in_float32=sampler)
+        out, picked = out if isinstance(out, tuple) else (out, None)
+        return out, None if call.chosen is None else call.chosen.sort().values.short(), picked
 
     def rounding(self, form: Form) -> Rounding:
         formats = {module: precision.numerics.weights for module, precision in form}

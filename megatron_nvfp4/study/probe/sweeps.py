@@ -29,7 +29,7 @@ def reference_states(model: LayeredModel, windows: Tensor, track: Track) -> list
     """The embedding, then each layer's output."""
     states = [model.embed(windows)]
     for index in track(range(model.depth), "BF16"):
-        states.append(model.forward(model.layer(index), states[-1].hidden))
+        states.append(model.forward(model.layer(index), states[-1]))
     return states
 
 
@@ -38,7 +38,7 @@ def reference_gradients(model: LayeredModel, reference: list[State], track: Trac
     gradients = [fisher_gradient(model.head(), reference[-1].hidden, model.device)]
     for step in track(range(model.depth), "Sensitivity"):
         if index := model.depth - 1 - step:
-            gradients.append(model.backward(model.layer(index), reference[index].hidden, gradients[-1]))
+            gradients.append(model.backward(model.layer(index), reference[index], gradients[-1]))
     return gradients[::-1]
 
 
@@ -64,7 +64,7 @@ def run_variants(
         for start in (*(variant.first(index + 1) for variant in variants), *alone.values()):
             if start not in states:
                 states[start] = model.forward(
-                    layer, before[start.first(index)].hidden, start.forms[-1], start.sampler
+                    layer, before[start.first(index)], start.forms[-1], start.sampler
                 )
         outcome.rounding |= {(index, form): layer.rounding(form) for form in forms}
         del layer, before  # or two layers would be in memory as the next is read

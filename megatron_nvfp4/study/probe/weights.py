@@ -11,6 +11,7 @@ from torch import Tensor
 from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.files.hub import has_weights, model_folder
 from megatron_nvfp4.models.shapes import EXPERT, ModelShapes
+from megatron_nvfp4.models.weight_names import WeightNames
 from megatron_nvfp4.packing.modelopt import model_tensors
 from megatron_nvfp4.study.probe.request import ProbeWarning
 
@@ -42,9 +43,11 @@ def random_reader(shapes: ModelShapes, deviation: float) -> Reader:
         for expert in range(shapes.experts if EXPERT in template else 1)
     }
 
+    gains = {name for weight in WeightNames(shapes) if weight.zero_centered is False for name in weight.parts}
+
     def read(name: str) -> Tensor:
         if len(sizes[name]) == 1:
-            return torch.full(sizes[name], float(name.endswith("norm.weight")))
+            return torch.full(sizes[name], float(name in gains))
         generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
         return torch.randn(sizes[name], generator=generator) * deviation
 

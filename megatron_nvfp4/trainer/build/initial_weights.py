@@ -22,12 +22,12 @@ def fill_weights(model: Model, shapes: ModelShapes, source: WeightSource) -> Non
     names = WeightNames(shapes)
     for shard in local_shards(model, shapes):
         weight = names[shard.weight]
-        for expert, tensor in zip(shard.weight.experts or [None], shard.tensors, strict=True):
+        for index, expert in enumerate(shard.weight.experts or [None]):
             canonical = source(weight, expert)
             if weight.padded:
                 rows = language_models(model)[0].vocab_size
                 canonical = pad(canonical, (0, 0, 0, rows - len(canonical)))
-            tensor.copy_(shard.cut(canonical))
+            shard.assign(index, canonical)
 
 
 def random_weights(seed: int, std: float, device: torch.device) -> WeightSource:
@@ -35,7 +35,7 @@ def random_weights(seed: int, std: float, device: torch.device) -> WeightSource:
 
     def source(weight: Weight, expert: int | None) -> Tensor:
         if len(weight.shape) == 1:
-            return torch.full(weight.shape, float(weight.id.role.endswith("norm")), device=device)
+            return torch.full(weight.shape, float(weight.zero_centered is False), device=device)
         generator = torch.Generator(device).manual_seed(zlib.crc32(f"{seed} {weight.id} {expert}".encode()))
         return torch.randn(weight.shape, generator=generator, device=device) * std
 

@@ -8,11 +8,14 @@ import torch
 from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel
 from megatron.core.process_groups_config import ProcessGroupCollection
-from megatron.core.transformer.transformer_config import TransformerConfig
+from megatron.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
 from torch import Tensor, nn
 
 from megatron_nvfp4.models.architecture import Architecture
 from megatron_nvfp4.models.parallelism import Parallelism
+from megatron_nvfp4.trainer.build import latent_attention
+from megatron_nvfp4.trainer.build.rotation import match_rotation
+from megatron_nvfp4.trainer.build.router import with_exact_router
 from megatron_nvfp4.trainer.build.spec import block_spec
 from megatron_nvfp4.trainer.ranks import current_device
 
@@ -47,7 +50,10 @@ def transformer_config(model: Architecture, parallel: Parallelism, **overrides: 
         "num_layers_in_last_pipeline_stage": parallel.last_stage_layers,
         "variable_seq_lengths": parallel.pipeline > 1,
     }
-    return TransformerConfig(**settings | model.transformer | overrides)
+    settings |= model.transformer
+    if settings.get("multi_latent_attention"):
+        return MLATransformerConfig(**settings | latent_attention.SETTINGS | overrides)
+    return TransformerConfig(**settings | overrides)
 
 
 def build_chunks(model: Architecture, parallel: Parallelism, **overrides: Any) -> list[GPTModel]:
@@ -59,6 +65,7 @@ def build_chunks(model: Architecture, parallel: Parallelism, **overrides: Any) -
 
 def _build_chunk(model: Architecture, config: TransformerConfig, stage: int | None) -> GPTModel:
     spec = block_spec(config, stage)
+    spec.layer_specs = [with_exact_router(layer, model, config) for layer in spec.layer_specs]
     if model.residual_multiplier != 1:
         scaled = partial(_scaled_residual, model.residual_multiplier)
         # Megatron calls a plain function here, and would try to build anything else.
@@ -80,6 +87,7 @@ def _build_chunk(model: Architecture, config: TransformerConfig, stage: int | No
         vp_stage=stage,
         pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
     )
+    match_rotation(chunk, model.config)
     if chunk.pre_process and model.embedding_multiplier != 1:
         chunk.embedding.register_forward_hook(lambda _, __, out: out * model.embedding_multiplier)
     if chunk.post_process and model.logit_divisor != 1:

@@ -1,5 +1,6 @@
 """Megatron's layer specs, completed for machines without TransformerEngine."""
 
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,21 +12,30 @@ from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec_for_ba
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.moe.experts import GroupedMLPSubmodules, TEGroupedMLP
 from megatron.core.transformer.moe.moe_layer import MoELayer
-from torch import nn
+from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 
 from megatron_nvfp4.trainer.build.attention import CausalAttention
 from megatron_nvfp4.trainer.build.grouped import GroupedLinear
+from megatron_nvfp4.trainer.build.latent_attention import with_latent_attention
+from megatron_nvfp4.trainer.build.layers import RMSNorm
 
 
 def block_spec(config: Any, vp_stage: int | None = None) -> Any:
     """The decoder's spec for this pipeline chunk, with RMSNorm and grouped experts."""
-    block = get_gpt_decoder_block_spec(config, use_transformer_engine=HAVE_TE, vp_stage=vp_stage)
-    if HAVE_TE:
-        return block
-    layers = [
-        replace(layer, submodules=portable_layer(layer.submodules, config)) for layer in block.layer_specs
-    ]
-    return replace(block, layer_specs=layers, layer_norm=RMSNorm)
+    plain = copy(config)
+    plain.experimental_attention_variant = None  # Megatron's specs for those need TransformerEngine
+    block = get_gpt_decoder_block_spec(plain, use_transformer_engine=HAVE_TE, vp_stage=vp_stage)
+    layers = []
+    for index, layer in enumerate(block.layer_specs, get_transformer_layer_offset(config, vp_stage)):
+        parts = layer.submodules if HAVE_TE else portable_layer(layer.submodules, config)
+        if config.multi_latent_attention:
+            parts = with_latent_attention(parts, config)
+        elif config.linear_attention_freq and config.linear_attention_freq[index]:
+            from megatron_nvfp4.trainer.build.gated_delta import with_gated_delta  # not in older Megatrons
+
+            parts = with_gated_delta(parts)
+        layers.append(replace(layer, submodules=parts))
+    return replace(block, layer_specs=layers, layer_norm=block.layer_norm if HAVE_TE else RMSNorm)
 
 
 def portable_layer(local: Any, config: Any) -> Any:
@@ -48,14 +58,6 @@ def portable_layer(local: Any, config: Any) -> Any:
     keys = {old: new for old, new in local.sharded_state_dict_keys_map.items() if old != "pre_mlp_layernorm."}
     mlp = get_moe_module_spec_for_backend(_GroupedExperts(), config.num_moe_experts, config.moe_grouped_gemm)
     return replace(layer, mlp=mlp, sharded_state_dict_keys_map=keys)
-
-
-class RMSNorm(nn.RMSNorm):
-    """Megatron's own wrapper refuses sequence parallelism, which MoE training with TP requires."""
-
-    def __init__(self, config: Any, hidden_size: int, eps: float = 1e-5, **_: Any) -> None:
-        super().__init__(hidden_size, eps=eps, dtype=config.params_dtype)
-        self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
 
 
 class _GroupedExperts(LocalSpecProvider):
