@@ -2,8 +2,10 @@
 
 For each run it prints the peak memory beside the estimate. For 8k and 32k tokens it then compares the chunked
 logprobs with whole logits. The weights are random, so nearly every response runs to its limit.
+Arguments such as 32768 choose the runs with responses of that length.
 """
 
+import sys
 import tempfile
 import zlib
 from contextlib import closing
@@ -104,8 +106,9 @@ def compare_heads(model, words, length):
 def main():
     print(gpu_name())
     for number, run in enumerate(RUNS):
-        measure_run(*run, with_head=number == 0)
-        free_memory()
+        if str(run[1]) in sys.argv[1:] or not sys.argv[1:]:
+            measure_run(*run, with_head=number == 0)
+            free_memory()
 
 
 if __name__ == "__main__":

@@ -6,6 +6,10 @@ model: Qwen/Qwen3-30B-A3B
 prompts: hf://datasets/zhuzilin/dapo-math-17k/dapo-math-17k.jsonl
 steps: 1000
 recompute: true
+evaluation:
+  prompts: hf://datasets/zhuzilin/aime-2024/aime-2024.jsonl
+  every: 20
+  samples_per_prompt: 8
 rollout:
   prompts_per_step: 32
   samples_per_prompt: 8
@@ -15,7 +19,9 @@ engine:
   start_timeout_seconds: 3600  # the first start downloads and exports the model
 optimizer:
   lr: 1.0e-6
-  micro_batch_size: 1
+  warmup_steps: 10
+  updates_per_step: 4  # the clip acts only from a step's second update on
+  micro_batch_tokens: 10240  # the longest prompt with the longest response
   distributed: true
 parallel:
   expert: 8

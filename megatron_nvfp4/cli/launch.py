@@ -11,11 +11,16 @@ from megatron_nvfp4.cli.output import printable
 if TYPE_CHECKING:
     from megatron_nvfp4.launch.slurm import SubmittedJob
 
-_CLUSTER_HELP = "A shipped cluster config's name (local, slurm), or a path."
+_CLUSTER_HELP = "Where the job runs: the path of a cluster config, or a shipped one (local or slurm)."
 
 
 def launch(
-    config: Annotated[str, typer.Argument(metavar="CONFIG", help="A shipped run config's name, or a path.")],
+    config: Annotated[
+        str,
+        typer.Argument(
+            metavar="CONFIG", help="What to train: the path of a run config, or a shipped one such as tiny."
+        ),
+    ],
     cluster: Annotated[str, typer.Option("--cluster", metavar="CLUSTER", help=_CLUSTER_HELP)],
     recipe: Annotated[str | None, typer.Option("--recipe", metavar="RECIPE", help=RECIPE_HELP)] = None,
     overrides: Annotated[
@@ -23,31 +28,59 @@ def launch(
         typer.Option(
             "--set",
             metavar="KEY=VALUE",
-            help="Change one setting, such as job.trainer_nodes=4 or cluster.partition=batch.",
+            help="Change one setting, such as job.trainer_nodes=4 or cluster.partition=batch. "
+            "You can repeat this option.",
         ),
     ] = None,
     out: Annotated[
         str | None,
         typer.Option(
-            metavar="DIR", help="The job's folder. Left out: a new one in the cluster's jobs_folder."
+            metavar="DIR",
+            help="The folder for the job's scripts, logs and checkpoints. "
+            "The default is a new one in the cluster's jobs_folder.",
         ),
     ] = None,
-    resume: Annotated[bool, typer.Option("--resume", help="Continue the run in --out.")] = False,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Continue the job in --out from its last checkpoint.")
+    ] = False,
     wait: Annotated[
-        bool, typer.Option("--wait", help="Stay until the job ends, and exit with 1 unless it completes.")
+        bool, typer.Option("--wait", help="Wait until the job ends, and exit with 1 unless it completes.")
     ] = False,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Check, and print the job's files. Needs no Slurm.")
+        bool,
+        typer.Option(
+            "--dry-run",
+            help="Check the job and print its scripts without submitting it. This needs no Slurm.",
+        ),
+    ] = False,
+    ignore_memory: Annotated[
+        bool,
+        typer.Option("--ignore-memory", help="Start the job even if it is estimated not to fit its GPUs."),
     ] = False,
 ) -> None:
-    """Start a run's trainer and SGLang nodes under a recipe, as a Slurm job or on this machine."""
+    """Start a training run as a Slurm job, or on this machine.
+
+    The job has trainer nodes, and SGLang nodes if the run config asks for them. Both get the settings that
+    the recipe needs. Before anything is queued, this command checks the parallel layout, the GPUs' memory
+    and the paths.
+    """
     from megatron_nvfp4.launch import plan_job, slurm_executor, submit
     from megatron_nvfp4.launch.batch_script import batch_script, import_nemo_run_without_torch
     from megatron_nvfp4.launch.local import run_locally
 
-    planned = plan_job(config, cluster, recipe=recipe, overrides=overrides or (), out=out, resume=resume)
+    planned = plan_job(
+        config,
+        cluster,
+        recipe=recipe,
+        overrides=overrides or (),
+        out=out,
+        resume=resume,
+        ignore_memory=ignore_memory,
+    )
     for warning in planned.warnings:
         logging.getLogger(__name__).warning(warning)
+    if planned.memory:
+        logging.getLogger(__name__).info("The trainer will need about %s on each GPU.", planned.memory)
     folder, on_slurm = planned.folder, planned.cluster.scheduler == "slurm"
     if on_slurm:
         import_nemo_run_without_torch()
@@ -81,9 +114,14 @@ def job(
     action: Annotated[Action, typer.Argument(metavar="status|logs|wait|cancel")],
     folder: Annotated[str, typer.Argument(metavar="DIR", help="The folder that `launch` printed.")],
     cluster: Annotated[
-        str | None, typer.Option("--cluster", metavar="CLUSTER", help="Needed if the job went over SSH.")
+        str | None,
+        typer.Option(
+            "--cluster",
+            metavar="CLUSTER",
+            help="The job's cluster config. Give it if the job was submitted over SSH.",
+        ),
     ] = None,
-    lines: Annotated[int, typer.Option(min=1, help="Of each log.")] = 50,
+    lines: Annotated[int, typer.Option(min=1, help="How many lines to show from the end of each log.")] = 50,
 ) -> None:
     """Show a launched Slurm job's state or logs, wait for it, or cancel it."""
     from megatron_nvfp4.launch.batch_script import import_nemo_run_without_torch, tunnel_to

@@ -17,13 +17,26 @@ def plan(
     ep: Annotated[int, typer.Option(min=1, help="Expert-parallel size.")] = 1,
     etp: Annotated[int, typer.Option(min=1, help="Expert tensor-parallel size.")] = 1,
     pp: Annotated[int, typer.Option(min=1, help="Pipeline stages.")] = 1,
+    cp: Annotated[int, typer.Option(min=1, help="Context-parallel size.")] = 1,
+    gpus: Annotated[
+        int | None,
+        typer.Option(min=1, help="Trainer GPUs, for the memory estimate. The default is the fewest that do."),
+    ] = None,
+    tokens: Annotated[
+        int, typer.Option(min=1, help="Tokens in a microbatch, for the memory estimate.")
+    ] = 8192,
+    recompute: Annotated[
+        bool, typer.Option(help="Whether the memory estimate assumes that layers are recomputed.")
+    ] = True,
     as_json: JsonOption = False,
 ) -> None:
-    """Show what a recipe does to each layer of a model.
+    """Show what a recipe does to each layer of a model, and estimate the memory that training it needs.
 
     Needs only config.json. Exits with 1 if the parallel layout would cut a block of values in two.
     """
+    from megatron_nvfp4.errors import InputError
     from megatron_nvfp4.models import describe_model, plan_model
+    from megatron_nvfp4.models.memory import MemoryModel, Workload
     from megatron_nvfp4.models.parallelism import Parallelism
     from megatron_nvfp4.models.planning import footprint, sharding_cautions, sharding_problems
     from megatron_nvfp4.recipe import load_recipe
@@ -32,9 +45,14 @@ def plan(
     shapes = describe_model(model)
     resolved = plan_model(loaded, shapes)
     size = footprint(resolved, shapes)
-    parallelism = Parallelism(tensor=tp, expert=ep, expert_tensor=etp, pipeline=pp)
+    parallelism = Parallelism(tensor=tp, context=cp, expert=ep, expert_tensor=etp, pipeline=pp)
     problems = sharding_problems(resolved, shapes, parallelism)
     cautions = sharding_cautions(resolved, parallelism)
+    ranks = gpus or parallelism.fewest_ranks
+    if ranks % parallelism.fewest_ranks:
+        raise InputError(f"This layout needs a multiple of {parallelism.fewest_ranks} GPUs. Change --gpus.")
+    workload = Workload(parallel=parallelism, ranks=ranks, tokens=tokens, recompute=recompute)
+    memory = None if problems else MemoryModel(resolved, shapes).trainer(workload)
     if as_json:
         print_json(
             {
@@ -44,6 +62,7 @@ def plan(
                 "mtp_layers": _layer_records(resolved, mtp=True),
                 "parameters": {"total": size.parameters, "quantized": size.quantized_parameters},
                 "bytes": {"bf16": size.bf16_bytes, "packed": size.packed_bytes},
+                "memory_per_gpu": memory and {"gpus": ranks, "total": memory.total, **vars(memory)},
                 "parallel": {"blocks_whole": not problems, "problems": problems, "cautions": cautions},
             }
         )
@@ -66,6 +85,12 @@ def plan(
             verdict = "does not fit" if problems else "every block stays whole"
             summary.append(("Layout", f"TP {tp}, EP {ep}, ETP {etp}, PP {pp}: {verdict}"))
             summary += [("", remark) for remark in problems + cautions]
+        if memory:
+            summary.append(("Memory", f"about {memory} on each of {ranks} trainer GPU(s)"))
+            recomputed = "recomputed" if recompute else "kept"
+            summary.append(
+                ("", f"with distributed Adam, microbatches of {tokens:,} tokens, activations {recomputed}")
+            )
         print()
         print_table(summary)
     if problems:

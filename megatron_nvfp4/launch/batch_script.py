@@ -12,7 +12,7 @@ from types import ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from megatron_nvfp4.errors import InputError
-from megatron_nvfp4.launch.cluster import Cluster
+from megatron_nvfp4.launch.cluster import GPU_REQUEST, Cluster
 from megatron_nvfp4.launch.job import NODES_VARIABLES, Job, Role
 from megatron_nvfp4.targets.engine import KEY_VARIABLE
 
@@ -101,9 +101,13 @@ def slurm_executor(job: Job) -> "SlurmExecutor":
         nodes=sum(role.nodes for role in job.roles),
         ntasks_per_node=1,
         # sbatch refuses two requests for GPUs.
-        gpus_per_node=None if "gres" in cluster.sbatch else cluster.gpus_per_node or None,
+        gpus_per_node=None
+        if cluster.sbatch.keys() & {"gres", GPU_REQUEST}
+        else cluster.gpus_per_node or None,
         signal=f"B:USR1@{cluster.stop_seconds}",
-        additional_parameters={name.replace("-", "_"): value for name, value in cluster.sbatch.items()},
+        additional_parameters={
+            name.replace("-", "_"): value for name, value in cluster.sbatch.items() if value
+        },
         tunnel=tunnel_to(cluster),
         packager=run.Packager(),
         wait_time_for_group_job=0,
@@ -126,6 +130,10 @@ def batch_script(job: Job, executor: "SlurmExecutor") -> str:
         max_retries=0,
         extra_env={},
     ).materialize()
+
+
+def batch_log(job: Job) -> Path:
+    return job.folder.logs / "job-%j.log"
 
 
 def sbatch_command(job: Job) -> list[str]:
@@ -160,8 +168,8 @@ def _for_role(job: Job, role: Role, executor: "SlurmExecutor") -> "SlurmExecutor
         job_details=SimpleNamespace(
             job_name=job.folder.path.name,
             folder=str(logs),
-            stdout=logs / "job-%j.log",
-            stderr=logs / "job-%j.log",
+            stdout=batch_log(job),
+            stderr=batch_log(job),
             srun_stdout=f"{shlex.quote(str(logs))}/{role.name}-%j-${{SLURM_RESTART_COUNT:-0}}.log",
         ),
     )

@@ -1,7 +1,9 @@
 """What is refused before a job waits in a queue."""
 
 import math
+import os
 import re
+from importlib.metadata import entry_points
 from pathlib import Path
 
 from megatron_nvfp4.audit.launch import Launch
@@ -10,9 +12,11 @@ from megatron_nvfp4.files.hub import has_weights
 from megatron_nvfp4.launch.cluster import BLACKWELL, GENERATIONS, Cluster
 from megatron_nvfp4.launch.job import NODES_VARIABLES
 from megatron_nvfp4.recipe import PrecisionPlan
+from megatron_nvfp4.recipe.python_rules import ENTRY_POINT_GROUP as RULES_GROUP
 from megatron_nvfp4.rl.setup.config import RunConfig
 from megatron_nvfp4.targets.engine import KEY_VARIABLE
 from megatron_nvfp4.targets.transformer_engine import process_environment
+from megatron_nvfp4.tasks.rewards import is_only_registered
 
 _SECRET_NAME = re.compile(r"(^|_)((API|ACCESS|ENGINE)_KEY|(?<!PER_)TOKEN|SECRET|PASSWORD)$", re.IGNORECASE)
 _SHELL_REFERENCE = re.compile(r"^~(?=/)|\$\{?[A-Za-z_]\w*\}?")
@@ -27,10 +31,7 @@ _OWN_ENGINE_FLAGS = (
 def ranks_per_node(config: RunConfig, cluster: Cluster) -> int:
     job, parallel = config.job, config.parallel
     if not cluster.gpus_per_node:
-        fewest = math.lcm(
-            parallel.ranks_per_replica, parallel.pipeline * parallel.expert * parallel.expert_tensor
-        )
-        return job.ranks_per_node or math.lcm(fewest, job.trainer_nodes) // job.trainer_nodes
+        return job.ranks_per_node or math.lcm(parallel.fewest_ranks, job.trainer_nodes) // job.trainer_nodes
     shared = job.engine_gpus if cluster.scheduler == "local" and job.engine_nodes else 0
     free = cluster.gpus_per_node - shared
     if (job.ranks_per_node or 1) > free:
@@ -139,6 +140,28 @@ def unexpanded_values(config: RunConfig, cluster: Cluster) -> list[str]:
         for name, value in values.items()
         if (found := _SHELL_REFERENCE.search(value or ""))
     ]
+
+
+def unset_variables(cluster: Cluster) -> list[str]:
+    return [
+        f"pass_env names {name}, which is not set in this shell. Export it first."
+        for name in cluster.pass_env
+        if name not in os.environ
+    ]
+
+
+def check_registrations(config: RunConfig, plan: PrecisionPlan) -> None:
+    """The nodes are other processes, which know only what installed packages offer."""
+    offered = {point.name.lower() for point in entry_points(group=RULES_GROUP)}
+    rules = {rule.python_rule for rule in plan.recipe.rules if rule.python_rule} - offered
+    unknown = [("rule", name, RULES_GROUP) for name in sorted(rules)]
+    if config.reward and not config.job.script and is_only_registered(config.reward):
+        unknown.append(("reward", config.reward, "megatron_nvfp4.rewards"))
+    for kind, name, group in unknown:
+        raise InputError(
+            f"The {kind} '{name}' is registered only in this process, so the job's nodes would not find it. "
+            f"Offer it from an installed package, as an entry point in the group '{group}'."
+        )
 
 
 def check_engine_flags(words: list[str]) -> None:

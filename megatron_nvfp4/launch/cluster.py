@@ -13,6 +13,7 @@ from pydantic import (
     Field,
     NonNegativeInt,
     PlainValidator,
+    PositiveFloat,
     PositiveInt,
     model_validator,
 )
@@ -29,6 +30,18 @@ OVERRIDE_PREFIX = "cluster."
 # Each GPU's major compute capability.
 GENERATIONS = {"a100": 8, "h100": 9, "h200": 9, "gh200": 9, "b200": 10, "gb200": 10, "b300": 10, "gb300": 10}
 BLACKWELL = 10
+# Of the smallest kind that is common in clusters.
+_MEMORY_GIB = {
+    "a100": 80,
+    "h100": 80,
+    "h200": 140,
+    "gh200": 95,
+    "b200": 179,
+    "gb200": 185,
+    "b300": 268,
+    "gb300": 277,
+}
+GPU_REQUEST = "gpus-per-node"
 
 # `launch` decides these, and the roles' placement and the requeueing depend on them.
 _OWN_OPTIONS = (
@@ -70,16 +83,19 @@ def _sbatch_option(name: str) -> str:
     return name
 
 
-def _sbatch_value(value: Any) -> Literal[True] | str:
+def _sbatch_value(value: Any) -> bool | str:
     if isinstance(value, list | dict):
         raise ValueError("write the value as sbatch takes it, such as END,FAIL")
-    return True if value is True else _one_line(as_text(value))
+    return value if isinstance(value, bool) else _one_line(as_text(value))
 
 
 def _without_false(options: Any) -> Any:
     if not isinstance(options, dict):
         return options
-    return {name: value for name, value in options.items() if value is not False and value is not None}
+    kept = {name: value for name, value in options.items() if value is not False and value is not None}
+    # This one is not inherited but made by `launch`, which must learn that it is unwanted.
+    dropped = {str(name).removeprefix("--").replace("_", "-") for name in options.keys() - kept.keys()}
+    return kept | dict.fromkeys(dropped & {GPU_REQUEST}, False)
 
 
 def _mount(mount: str) -> str:
@@ -90,7 +106,7 @@ def _mount(mount: str) -> str:
 
 _Line = Annotated[Text, AfterValidator(_one_line)]
 _SbatchOption = Annotated[str, AfterValidator(_sbatch_option)]
-_SbatchValue = Annotated[Literal[True] | str, PlainValidator(_sbatch_value)]
+_SbatchValue = Annotated[bool | str, PlainValidator(_sbatch_value)]
 _Port = Annotated[int, Field(ge=1, le=65000)]
 
 
@@ -127,6 +143,7 @@ class Cluster(Section):
     scheduler: Annotated[Literal["slurm", "local"], AnyCase] = "slurm"
     gpu: Annotated[str, AfterValidator(_gpu)] | None = None
     gpus_per_node: NonNegativeInt = 0
+    gpu_memory_gib: PositiveFloat | None = None
     jobs_folder: _Line = "runs"
     account: _Line | None = None
     partition: _Line | None = None
@@ -137,9 +154,13 @@ class Cluster(Section):
     sbatch: Annotated[dict[_SbatchOption, _SbatchValue], BeforeValidator(_without_false)] = Field(default={})
     ssh: Ssh | None = None
     pass_env: list[VariableName] = Field(default=[])
-    """Variables that containers take from the submitting shell, such as HF_TOKEN."""
+    """Variables that the job takes from the submitting shell, such as HF_TOKEN."""
     trainer: TrainerSoftware = TrainerSoftware()
     engine: EngineSoftware = EngineSoftware()
+
+    @property
+    def memory_gib(self) -> float:
+        return self.gpu_memory_gib or _MEMORY_GIB[str(self.gpu)]
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from megatron_nvfp4.launch.cluster import Cluster, Software
+from megatron_nvfp4.models.memory import Memory
 
 RECORD_VERSION = 1
 
@@ -51,3 +52,10 @@ class Job:
     mounted: list[Path]
     resume: bool
     warnings: list[str]
+    memory: Memory | None
+    """The estimate for a trainer's GPU. None for a user's own script, and without GPUs."""
+
+    @property
+    def run_folder(self) -> Path:
+        """Where `train` will keep its metrics and checkpoints."""
+        return self.folder.run

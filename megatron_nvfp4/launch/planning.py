@@ -17,6 +17,7 @@ from megatron_nvfp4.checkpoints.record import refuse_other_recipe
 from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.launch import checks, roles
 from megatron_nvfp4.launch.cluster import OVERRIDE_PREFIX, Cluster, load_cluster
+from megatron_nvfp4.launch.fitting import Fitting, check_positions
 from megatron_nvfp4.launch.inputs import Inputs, absolute
 from megatron_nvfp4.launch.job import Job, JobFolder
 from megatron_nvfp4.models import describe_model, plan_model
@@ -29,7 +30,7 @@ from megatron_nvfp4.targets.emit import emit
 from megatron_nvfp4.targets.megatron import plugin_settings
 from megatron_nvfp4.targets.settings import RECIPE_VARIABLE, Request, Settings
 from megatron_nvfp4.targets.sglang import ROUTES_FLAG
-from megatron_nvfp4.tasks.rewards import find_reward, is_only_registered
+from megatron_nvfp4.tasks.rewards import find_reward
 
 
 def plan_job(
@@ -40,6 +41,7 @@ def plan_job(
     overrides: Sequence[str] = (),
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
+    ignore_memory: bool = False,
 ) -> Job:
     """Checks layout, hardware, paths and both roles' settings, and renders the roles' scripts.
 
@@ -48,6 +50,7 @@ def plan_job(
         overrides: `key=value` for the run config, and `cluster.key=value` for the cluster's.
         out: the job's folder. Left out: a new one in the cluster's `jobs_folder`.
         resume: continue the run in `out`.
+        ignore_memory: plan the job even if it is estimated not to fit its GPUs.
     """
     if resume and out is None:
         raise InputError("--resume needs the job's folder. Name it with --out.")
@@ -60,6 +63,7 @@ def plan_job(
     checks.check_roles(written, site)
     shapes, plan = _check_model(written, site)
     checks.check_hardware(written, site, plan)
+    checks.check_registrations(written, plan)
     folder = _job_folder(site, plan.recipe.name, out)
     if not site.ssh and (checkpoint := RunFolder(folder.run).latest_checkpoint()):
         refuse_other_recipe(checkpoint, plan)
@@ -90,6 +94,13 @@ def plan_job(
     exported = rollout and not site.ssh and (export / "config.json").exists()
     cautions = require_agreement(shapes, plan, trainer, rollout, [export] if exported else [])
 
+    cautions += [*checks.unexpanded_values(written, site), *checks.unset_variables(site)]
+    fitting = Fitting(written, site, shapes, plan) if site.gpu and not written.job.script else None
+    if not written.job.script:
+        cautions += check_positions(written, shapes)
+    if fitting and not ignore_memory:
+        fitting.require_fit()
+
     settings = run.model_dump(exclude={"job"}, exclude_none=True)
     settings["data"] = run.data.model_dump()  # a null there is not always the default
     files[folder.settings] = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
@@ -107,7 +118,8 @@ def plan_job(
         inputs=inputs.required,
         mounted=[folder.path, *mounted],
         resume=resume,
-        warnings=list(dict.fromkeys([*engine.warnings, *cautions, *checks.unexpanded_values(written, site)])),
+        warnings=list(dict.fromkeys([*engine.warnings, *cautions])),
+        memory=fitting.trainer() if fitting else None,
     )
 
 
@@ -150,14 +162,8 @@ def _check_model(config: RunConfig, cluster: Cluster) -> tuple[ModelShapes, Prec
         cause = str(error).partition(". ")[0]
         raise InputError(f"{cause}. Lower it, or change job.trainer_nodes or job.ranks_per_node.") from None
     shapes, plan = check_layout(config, ranks)
-    checks.check_splits(shapes, config.parallel)
     if config.reward and sys.executable == roles.python_of(cluster.trainer, cluster):
         find_reward(config.reward)  # another environment may offer others
-    if config.reward and is_only_registered(config.reward):
-        raise InputError(
-            f"The reward '{config.reward}' is registered only in this process, so the job's nodes would not "
-            "find it. Offer it from an installed package, as an entry point in megatron_nvfp4.rewards."
-        )
     return shapes, plan
 
 

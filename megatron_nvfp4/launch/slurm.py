@@ -3,7 +3,9 @@
 The state comes from squeue and the job's own files, so no accounting database is needed.
 """
 
+import io
 import json
+import os
 import re
 import shlex
 import tempfile
@@ -15,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 from megatron_nvfp4.errors import InputError, RunError
 from megatron_nvfp4.launch.batch_script import batch_script, sbatch_command, slurm_executor
 from megatron_nvfp4.launch.job import RECORD_VERSION, Job, JobFolder
+from megatron_nvfp4.targets.engine import KEY_VARIABLE
 
 if TYPE_CHECKING:
     from nemo_run import SlurmExecutor
@@ -25,6 +28,7 @@ _ENDED = (
 )
 _FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 1.0, 30.0
 _SECONDS_OF_PATIENCE = 600
+_EXPORT_INPUT = 'while IFS= read -rd "" pair; do export "$pair"; done; exec "$@"'
 
 
 class Shell:
@@ -33,9 +37,12 @@ class Shell:
     def __init__(self, tunnel: Any) -> None:
         self._tunnel = tunnel
 
-    def attempt(self, *words: object) -> Any:
+    def attempt(self, *words: object, env: dict[str, str] | None = None) -> Any:
+        """`env` may hold secrets, so it travels on standard input, which no list of processes shows."""
+        given = io.StringIO("".join(f"{name}={value}\0" for name, value in env.items())) if env else False
+        command = ["bash", "-c", _EXPORT_INPUT, "-", *words] if env else words
         try:
-            return self._tunnel.run(shlex.join(map(str, words)), warn=True, in_stream=False)
+            return self._tunnel.run(shlex.join(map(str, command)), warn=True, in_stream=given)
         except (Exception, SystemExit) as error:  # the tunnel exits when it cannot log in
             raise RunError(
                 f"Cannot run commands on {self._tunnel.host} ({error!r}). Check the cluster's ssh section."
@@ -122,17 +129,17 @@ class SubmittedJob:
 def submit(job: Job, executor: "SlurmExecutor | None" = None) -> SubmittedJob:
     """Writes the job's folder on the cluster, and queues it. `executor` is `slurm_executor`'s, edited."""
     executor = executor or slurm_executor(job)
-    files = job.files | {job.folder.batch_script: batch_script(job, executor)}
     shell, folder = Shell(executor.tunnel), job.folder
-    _check_cluster(job, shell)
-    # nemo-run starts each role in `code`.
-    folders = {folder.logs, folder.files / "code", *(path.parent for path in files)}
-    if not (made := shell.attempt("mkdir", "-p", *sorted(folders))).ok:
-        raise InputError(f"{made.stderr.strip()}\nSet the cluster's jobs_folder, or give --out.")
-    shell.run("rm", "-f", folder.exit_code)
-    for path, text in files.items():
-        shell.write(path, text)
-    queued = shell.attempt(*sbatch_command(job))
+    batch_script(job, executor)  # its refusals need no cluster
+    if not shell.attempt("command", "-v", "sbatch").ok:
+        raise InputError(
+            "There is no sbatch on the submit host. Launch from a login node, add an ssh section to the "
+            "cluster config, or use --cluster local or --dry-run."
+        )
+    write_files(job, executor)
+    passed = {name: os.environ[name] for name in (KEY_VARIABLE, *job.cluster.pass_env) if name in os.environ}
+    # Without SSH, sbatch inherits them.
+    queued = shell.attempt(*sbatch_command(job), env=passed if job.cluster.ssh else None)
     if not queued.ok:
         raise InputError(
             f"Slurm refused {folder.batch_script}:\n{queued.stderr.strip()}\nCheck the cluster's account, "
@@ -143,12 +150,21 @@ def submit(job: Job, executor: "SlurmExecutor | None" = None) -> SubmittedJob:
     return SubmittedJob(shell, folder)
 
 
+def write_files(job: Job, executor: "SlurmExecutor") -> None:
+    """On the cluster, once the job's inputs are found there and its folder is free."""
+    files = job.files | {job.folder.batch_script: batch_script(job, executor)}
+    shell, folder = Shell(executor.tunnel), job.folder
+    _check_cluster(job, shell)
+    # nemo-run starts each role in `code`.
+    folders = {folder.logs, folder.files / "code", *(path.parent for path in files)}
+    if not (made := shell.attempt("mkdir", "-p", *sorted(folders))).ok:
+        raise InputError(f"{made.stderr.strip()}\nSet the cluster's jobs_folder, or give --out.")
+    shell.run("rm", "-f", folder.exit_code)
+    for path, text in files.items():
+        shell.write(path, text)
+
+
 def _check_cluster(job: Job, shell: Shell) -> None:
-    if not shell.attempt("command", "-v", "sbatch").ok:
-        raise InputError(
-            "There is no sbatch on the submit host. Launch from a login node, add an ssh section to the "
-            "cluster config, or use --cluster local or --dry-run."
-        )
     required = dict(job.inputs)
     for role in job.roles:
         image = role.software.container

@@ -159,7 +159,7 @@ class MemoryModel:
         # A layer's weight gradients exist in BF16 before they are added to the float32 ones.
         peak = max(
             tokens * (layer.passing + layer.saved * work.recompute) + 2 * layer.routed / expert_ranks
-            for layer in layers
+            for layer in layers or [_Layer()]
         )
         if stage == parallel.pipeline - 1:
             head = 2 * self._vocabulary * self._hidden / parallel.tensor + _BYTES_FOR_A_LOGIT * LOGITS_AT_ONCE

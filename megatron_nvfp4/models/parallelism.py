@@ -1,5 +1,7 @@
 """How a model is split over ranks."""
 
+import math
+
 from pydantic import BaseModel, ConfigDict, PositiveInt
 
 from megatron_nvfp4.errors import InputError
@@ -27,6 +29,10 @@ class Parallelism(BaseModel):
     @property
     def ranks_per_replica(self) -> int:
         return self.tensor * self.context * self.pipeline
+
+    @property
+    def fewest_ranks(self) -> int:
+        return math.lcm(self.ranks_per_replica, self.pipeline * self.expert * self.expert_tensor)
 
     def require_ranks(self, ranks: int) -> None:
         splits = {

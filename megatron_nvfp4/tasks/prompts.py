@@ -54,9 +54,12 @@ def read_prompts(
     for place, row in read_rows(
         os.fspath(source), settings.subset, [settings.split] if settings.split else splits
     ):
-        label = _label(row, settings, place)
+        prompt, label = (
+            _required(row, [settings.prompt_column], "prompt", place),
+            _label(row, settings, place),
+        )
         if (key := (repr(row), label)) not in known:
-            messages = _messages(_required(row, [settings.prompt_column], "prompt", place), place)
+            messages = _messages(prompt, place)
             tools = _structure(row, settings.tools_column, list, place)
             options = _structure(row, _OPTIONS, dict, place) or {}
             known[key] = Prompt(messages, label, place, row, tools, options)

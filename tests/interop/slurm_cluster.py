@@ -23,6 +23,7 @@ PACKAGES = {
     "ip": "iproute2",
     "ps": "procps",
     "nsenter": "util-linux",
+    "sshd": "openssh-server",
 }
 NODES = ("n1", "n2", "n3")
 
@@ -53,6 +54,17 @@ PreemptMode=REQUEUE
 {nodes}
 PartitionName=main Nodes=ALL Default=YES PriorityTier=1 GraceTime=900
 PartitionName=urgent Nodes=ALL PriorityTier=2
+"""
+
+_SSH_CONFIG = """\
+ListenAddress 127.0.0.1:2222
+HostKey {folder}/host
+PidFile {folder}/sshd.pid
+AuthorizedKeysFile {folder}/user.pub
+AuthenticationMethods publickey
+StrictModes no
+SetEnv SLURM_CONF={folder}/slurm.conf
+Subsystem sftp internal-sftp
 """
 
 _START = """\
@@ -120,6 +132,16 @@ class SlurmCluster:
 
     def output(self, *command):
         return self.start(*command).communicate(timeout=300)[0].strip()
+
+    def serve_ssh(self):
+        """Starts an SSH server on the login node, with its own keys. Returns a cluster's `ssh` section."""
+        for name in ("host", "user"):
+            subprocess.run(["ssh-keygen", "-qt", "ed25519", "-N", "", "-f", self.folder / name], check=True)
+        (self.folder / "sshd.conf").write_text(_SSH_CONFIG.format(folder=self.folder))
+        Path("/run/sshd").mkdir(exist_ok=True)
+        assert not self.output(shutil.which("sshd"), "-f", self.folder / "sshd.conf")
+        until(lambda: "127.0.0.1:2222" in self.output("ss", "-Hltn"), seconds=30)
+        return {"host": "127.0.0.1", "port": 2222, "user": "root", "identity": str(self.folder / "user")}
 
     def _configure(self):
         host = socket.gethostname().partition(".")[0]

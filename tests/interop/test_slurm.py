@@ -226,6 +226,44 @@ def test_a_launcher_script_submits_and_a_cancelled_job_stays_cancelled(slurm, tm
     assert job.ask("status") == f"Job {job.id} is CANCELLED."
 
 
+def test_an_experiment_exports_once_training_has_finished_through_a_requeue(slurm, tmp_path, weights):
+    (run := tmp_path / "run.yaml").write_text(
+        json.dumps(SHORT | {"model": str(weights), "steps": 12, "job": {"doctor": False}})
+    )
+    (cluster := tmp_path / "cluster.yaml").write_text(json.dumps({"jobs_folder": str(tmp_path / "jobs")}))
+    launcher, env = bundled_folder("launchers") / "train_then_export.py", {"NEMORUN_HOME": str(tmp_path)}
+    process = slurm.start(sys.executable, launcher, run, cluster, env=slurm.env | env)
+    output = process.communicate(timeout=600)[0]
+    assert process.returncode == 0, output
+    [folder] = (tmp_path / "jobs").iterdir()
+    until(lambda: (folder / "train/metrics.jsonl").exists() or not slurm.output("squeue", "-ht", "R,CF"))
+    job = Launched(slurm, folder, slurm.start("sleep", 1800))
+    job.when("train/metrics.jsonl")
+    slurm.output("scancel", "--batch", "--signal=USR1", job.id)
+    assert "(Dependency)" in slurm.output("squeue")
+    until(lambda: slurm.output("squeue", "--noheader", "--format=%r") in ("", "DependencyNeverSatisfied"))
+    assert job.ask("status") == f"Job {job.id} is COMPLETED." and "Resuming after" in job.log("trainer", 1)
+    export_checkpoint(folder / "train/checkpoints/iter_0000012", tmp_path / "expected", "nvfp4-rl")
+    found, expected = (
+        [path.read_bytes() for path in sorted(one.glob("*.safetensors"))]
+        for one in (folder / "export", tmp_path / "expected")
+    )
+    assert found and found == expected
+
+
+def test_a_job_goes_over_ssh_with_its_secrets_but_writes_none_down(slurm, tmp_path):
+    secret, out = "hunter2 " + " ".join(awkward.VALUES), tmp_path / "out"
+    witness = {"python": sys.executable, "setup": f'printf %s "$MY_TOKEN" > {tmp_path}/seen; exit'}
+    site = {"ssh": slurm.serve_ssh(), "pass_env": ["MY_TOKEN"], "trainer": witness}
+    (cluster := tmp_path / "cluster.yaml").write_text(json.dumps(site))
+    env = slurm.env | {"MY_TOKEN": secret, "HOME": str(tmp_path), "SLURM_CONF": "/absent"}
+    env.pop("SSH_AUTH_SOCK", None)
+    process = slurm.start(*COMMAND, "launch", "tiny", "--cluster", cluster, "--out", out, "--wait", env=env)
+    code, output = Launched(slurm, out, process).result()
+    assert code == 0 and (tmp_path / "seen").read_text() == secret
+    assert "hunter2" not in output + "".join(path.read_text() for path in out.rglob("*") if path.is_file())
+
+
 def test_slurms_refusal_is_bad_input(slurm, tmp_path):
     code, output = launch(slurm, tmp_path / "out", {}, {"partition": "nowhere"}).result()
     assert code == 2 and "invalid partition" in output and "Traceback" not in output

@@ -63,7 +63,10 @@ def test_replayed_routing_needs_the_engine_to_record_it(plan):
 def test_hopper_serves_weights_only_recipes_with_marlin(plan):
     job = plan("cluster.gpu=H100", base="qwen3-30b-a3b-h100")
     assert "--moe-runner-backend marlin" in " ".join(job.roles[1].command) and "Marlin" in job.warnings[0]
-    assert len(plan("cluster.gpu=h100", "engine.kind=builtin", "job.engine_nodes=0").roles) == 1
+    assert (
+        len(plan("cluster.gpu=h100", "engine.kind=builtin", "job.engine_nodes=0", ignore_memory=True).roles)
+        == 1
+    )
 
 
 def test_a_recipe_file_travels_resolved(plan, tmp_path):
@@ -124,6 +127,9 @@ def test_a_run_that_saves_nothing_is_not_requeued(plan):
         ("prompts=missing.jsonl", "prompts: there is no"),
         ("prompts=run.yaml", "'prompt' is missing"),
         ("prompts=hf://nothing", "hf://datasets/OWNER"),
+        ("evaluation.prompts=run.yaml", "'prompt' is missing"),
+        ("rollout.max_new_tokens=40960", "40,960 positions"),
+        ("cluster.gpu_memory_gib=40", "The trainer needs about"),
         ("reward=maths", "Did you mean 'math'"),
         ("job.script=missing.py", "job.script: there is no"),
         ("job.engine_checkpoint=missing/export", "job.engine_checkpoint: there is no"),

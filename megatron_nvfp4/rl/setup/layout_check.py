@@ -19,6 +19,11 @@ def check_layout(config: RunConfig, ranks: int) -> tuple[ModelShapes, PrecisionP
     shapes = describe_model(_model_config(config) if config.model_overrides else config.model)
     require_command("train", shapes.model_type, shapes.family)
     plan = plan_model(config.recipe, shapes)
+    check_ranks(config, shapes, plan, ranks)
+    return shapes, plan
+
+
+def check_ranks(config: RunConfig, shapes: ModelShapes, plan: PrecisionPlan, ranks: int) -> None:
     if config.bitwise:
         _check_bitwise(config, shapes, plan)
     if problems := sharding_problems(plan, shapes, config.parallel):
@@ -32,7 +37,6 @@ def check_layout(config: RunConfig, ranks: int) -> tuple[ModelShapes, PrecisionP
         )
     _check_trainable_layers(config, len(shapes.layer_names))
     check_parallelism(shapes, config.parallel)
-    return shapes, plan
 
 
 def _model_config(config: RunConfig) -> dict[str, Any]:

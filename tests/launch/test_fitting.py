@@ -1,0 +1,74 @@
+"""What `launch` and `plan` say about memory, and what else a job's nodes could not do."""
+
+import json
+import re
+
+import pytest
+
+from megatron_nvfp4 import InputError, register_rule
+from megatron_nvfp4.cli import main
+from megatron_nvfp4.files.bundled import bundled_folder
+from megatron_nvfp4.launch import slurm_executor
+from megatron_nvfp4.launch.batch_script import batch_script
+from megatron_nvfp4.rl import register_reward
+
+QWEN = bundled_folder("configs") / "models" / "qwen3-30b-a3b.json"
+ONE_GPU = "job.trainer_nodes=1 job.ranks_per_node=1 parallel.expert=1 optimizer.distributed=false"
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ONE_GPU,
+        "job.trainer_nodes=1 parallel.expert=1 optimizer.distributed=false",
+        "recompute=false rollout.max_new_tokens=32768",
+        "cluster.gpu=h100 engine.kind=builtin job.engine_nodes=0",
+    ],
+)
+def test_what_cannot_fit_is_refused_with_a_layout_that_does(plan, overrides):
+    with pytest.raises(InputError, match="--ignore-memory") as refusal:
+        plan(*overrides.split())
+    needed = plan(*overrides.split(), ignore_memory=True).memory.total
+    job = plan(*overrides.split(), *re.findall(r"--set (\S+)", str(refusal.value)))
+    assert job.memory.total < job.cluster.memory_gib * 2**30 < 1.1 * needed
+
+
+def test_a_server_must_hold_the_packed_model(plan):
+    small = ("cluster.gpu_memory_gib=24", "job.trainer_nodes=16", "optimizer.updates_per_step=1")
+    layout = ("parallel.expert=32", "parallel.tensor=4", "parallel.pipeline=2")
+    with pytest.raises(InputError, match=r"(?s)A server needs.*job.engine_gpus=2"):
+        plan(*small, *layout)
+    plan(*small, *layout, "job.engine_gpus=2")
+
+
+def test_plan_counts_18_bytes_for_each_parameter_and_divides_them(capsys):
+    def memory(*options):
+        with pytest.raises(SystemExit):
+            main(["plan", "nvfp4-rl", "--model", str(QWEN), "--json", *options])
+        return json.loads(capsys.readouterr().out)["memory_per_gpu"]
+
+    alone, spread = memory(), memory("--ep", "8", "--gpus", "16")
+    assert alone["weights"] + alone["gradients"] + alone["optimizer"] == pytest.approx(
+        18 * 30.53e9, rel=0.001
+    )
+    assert spread["optimizer"] == pytest.approx(alone["optimizer"] / 16)
+    assert spread["weights"] == pytest.approx(2 * (1.54e9 + 28.99e9 / 8), rel=0.001)
+    long = ("--ep", "8", "--no-recompute", "--tokens", "32768")
+    assert memory(*long, "--cp", "4")["working"] < 0.3 * memory(*long)["working"]
+
+
+def test_what_only_this_process_knows_is_refused_here(plan, tmp_path):
+    register_rule("only-here", lambda site, layout: site.layer == 3)
+    register_reward("only-here")(lambda response, label: 0)
+    (tmp_path / "mine.yaml").write_text("extends: nvfp4-rl\nrules: [{rule: only-here, precision: bf16}]")
+    for kind, override in (("rule", "recipe=mine.yaml"), ("reward", "reward=only-here")):
+        with pytest.raises(InputError, match=f"The {kind} 'only-here' is registered only in this process"):
+            plan(override)
+
+
+@pytest.mark.parametrize("name", ["gpus-per-node", "gpus_per_node", "--gpus-per-node"])
+def test_a_cluster_can_drop_the_request_for_gpus(plan, name):
+    kept, dropped = (plan(cluster={"sbatch": sbatch}) for sbatch in ({}, {name: False}))
+    assert "#SBATCH --gpus-per-node=8" in batch_script(kept, slurm_executor(kept))
+    assert "#SBATCH --gpus" not in batch_script(dropped, slurm_executor(dropped))
+    assert "--nproc-per-node 8" in " ".join(dropped.roles[0].command)
