@@ -16,7 +16,6 @@ from unittest.mock import patch
 
 import torch.distributed as dist
 from megatron.core.models.gpt import GPTModel
-from megatron.core.models.hybrid.hybrid_model import HybridModel
 
 from megatron_nvfp4.checkpoints.locate import iteration_folder, latest_checkpoint
 from megatron_nvfp4.checkpoints.record import read_record, refuse_other_recipe, write_record
@@ -83,7 +82,7 @@ def select(selection: Selection) -> ExitStack:
         return stack
     _selected.append(selection)
     stack.callback(_selected.clear)
-    for model_class in (GPTModel, HybridModel):
+    for model_class in _model_classes():
         stack.enter_context(
             patch.object(model_class, "__init__", _then(model_class.__init__, selection.chunk_built))
         )
@@ -104,6 +103,14 @@ def select_from_environment() -> None:
             f"{RECIPE_VARIABLE} is not set in this worker. Add it to the variables that Ray passes on."
         )
     select(Selection(load_recipe(os.environ[RECIPE_VARIABLE])))
+
+
+def _model_classes() -> list[type]:
+    try:
+        from megatron.core.models.hybrid.hybrid_model import HybridModel
+    except ModuleNotFoundError:  # older releases call it MambaModel
+        from megatron.core.models.mamba import MambaModel as HybridModel
+    return [GPTModel, HybridModel]
 
 
 def _then(constructor: Callable[..., None], built: Callable[[Any], None]) -> Callable[..., None]:

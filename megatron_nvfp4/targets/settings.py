@@ -9,6 +9,8 @@ from megatron_nvfp4.models.shapes import ModelShapes
 from megatron_nvfp4.recipe import Precision, PrecisionPlan
 
 RECIPE_VARIABLE = "MEGATRON_NVFP4_RECIPE"
+# Chooses the back end wherever it is left to `auto`.
+BACKEND_VARIABLE = "MEGATRON_NVFP4_BACKEND"
 # Tells `audit` whose variables these are: SGLang and vLLM read FlashInfer's alike.
 ENGINE_VARIABLE = "MEGATRON_NVFP4_ENGINE"
 

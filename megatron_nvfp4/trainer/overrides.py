@@ -16,3 +16,15 @@ def _subclass(override: type, base: type) -> type:
     # Python takes a class's memory layout from its first base, and that must be the instance's.
     layout = type(base.__name__, (base,), {})
     return type(f"Portable{base.__name__}", (layout, override, base), {})
+
+
+def extend_beneath(instance: Any, override: type, ancestor: type) -> None:
+    """As `extend`, but the instance's own methods stay in front, and reach the override through `super`."""
+    base: Any = type(instance)
+    instance.__class__ = _subclass_beneath(override, base, ancestor)
+
+
+@cache
+def _subclass_beneath(override: type, base: type, ancestor: type) -> type:
+    between = _subclass(override, ancestor)
+    return between if base is ancestor else type(base.__name__, (base, between), {})

@@ -54,6 +54,12 @@ def readers_python():
     return python
 
 
+def in_front(name):
+    """A PYTHONPATH that puts the packages of `name`.lock before an interpreter's own."""
+    python = _environment(name, [HERE / f"{name}.lock"], lambda site: None)
+    return os.pathsep.join([str(ROOT), sysconfig.get_path("purelib", vars={"base": python.parents[1]})])
+
+
 def variables(**extra):
     """The environment variables under which either interpreter finds this checkout."""
     return {**os.environ, "PYTHONPATH": str(ROOT), **extra}

@@ -1,12 +1,15 @@
 """Chooses a back end and says why. One that is asked for and missing is an error."""
 
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, fields
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 
 from megatron_nvfp4.errors import InputError, suggest
-from megatron_nvfp4.recipe import PrecisionPlan
+from megatron_nvfp4.recipe import Precision, PrecisionPlan
+from megatron_nvfp4.targets.settings import BACKEND_VARIABLE
 from megatron_nvfp4.targets.transformer_engine import process_environment, recipe_arguments
 
 BACKENDS = ("auto", "te", "triton", "reference")
@@ -19,8 +22,12 @@ class Backend:
 
 
 def choose_backend(requested: str, plan: PrecisionPlan, bitwise: bool = False) -> Backend:
+    named = os.environ.get(BACKEND_VARIABLE, "").strip().lower() if requested == "auto" else ""
+    requested, where = named or requested, f" in {BACKEND_VARIABLE}" * bool(named)
     if requested not in BACKENDS:
-        raise InputError(f"Unknown back end '{requested}'. {suggest(requested, BACKENDS)}")
+        raise InputError(f"Unknown back end '{requested}'{where}. {suggest(requested, BACKENDS)}")
+    if bitwise and requested == "te":
+        raise InputError(f"Bitwise mode cannot use the te back end{where}. Use 'auto'.")
     if requested == "auto":
         if not torch.cuda.is_available():
             return Backend("reference", "there is no CUDA device")
@@ -32,9 +39,24 @@ def choose_backend(requested: str, plan: PrecisionPlan, bitwise: bool = False) -
         return Backend("triton", obstacle)
     if obstacle := _obstacle(requested, plan):
         raise InputError(
-            f"The {requested} back end cannot run here: {obstacle}. Use 'auto' for one that can."
+            f"The {requested} back end cannot run here: {obstacle}. Use 'auto'{where} for one that can."
         )
-    return Backend(requested, "it was asked for")
+    return Backend(requested, f"it was asked for{where}")
+
+
+def te_recipe_class(precision: Precision) -> Any:
+    from transformer_engine.common import recipe
+
+    name, arguments = recipe_arguments(precision)
+    recipe_class = getattr(recipe, name, None)
+    # The constructor ignores keywords that it does not know.
+    known = {field.name for field in fields(recipe_class)} if recipe_class else set()
+    if missing := sorted(set(arguments) - known):
+        raise InputError(
+            f"This TransformerEngine has no {name} with {', '.join(missing)}. Install transformer-engine "
+            "2.21 or later for the te back end."
+        )
+    return recipe_class
 
 
 def _obstacle(backend: str, plan: PrecisionPlan) -> str | None:
@@ -57,7 +79,7 @@ def _obstacle(backend: str, plan: PrecisionPlan) -> str | None:
         process_environment(plan)
         for precision in plan.precisions():
             if precision.quantized:
-                recipe_arguments(precision)
+                te_recipe_class(precision)
     except InputError as refusal:
         return str(refusal).rstrip(".")
     return None

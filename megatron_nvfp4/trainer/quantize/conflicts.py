@@ -3,14 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-import megatron.core
-
 from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.recipe import Precision
 from megatron_nvfp4.trainer.sites import BuiltLinear, Model, chunks_of, configs_of, split_of, weights_of
-
-# Marks a config whose fp4 or fp8 the `te` back end set; a reference model may be built from it again.
-FORMAT_IS_OURS = "_nvfp4_sets_format"
 
 _DECIDES = "also decides precision, which is the recipe's job"
 _BYPASSES = "computes without calling the linears that the recipe sets up"
@@ -33,7 +28,6 @@ _CONFLICTS = (
     _Conflict("fp8", "--fp8-format", _DECIDES),
     _Conflict("fp4", "--fp4-format", _DECIDES),
     _Conflict("quant_recipe", "--te-precision-config-file", _DECIDES),
-    _Conflict("first_last_layers_bf16", "--first-last-layers-bf16", _DECIDES),
     _Conflict("use_kitchen", None, _DECIDES),
     _Conflict("fp16", "--fp16", "keeps unquantized layers in FP16, where the sampler has BF16"),
     _Conflict("use_transformer_engine_op_fuser", "--use-transformer-engine-op-fuser", _BYPASSES),
@@ -62,14 +56,7 @@ def refuse_conflicts(model: Model, backend: str) -> None:
     if any(isinstance(chunk, _BaseDataParallel) for chunk in chunks_of(model)):
         raise InputError("The model is already wrapped for data parallelism; apply the recipe before that.")
     for config in configs_of(model):
-        if backend == "te" and not hasattr(config, "fp4_recipe_attrs"):
-            raise InputError(
-                f"megatron-core {megatron.core.__version__} cannot pass recipe settings on to a linear; "
-                "install megatron-core 0.21, or use the triton back end."
-            )
         for conflict in _CONFLICTS:
-            if conflict.field in ("fp4", "fp8") and backend == "te" and hasattr(config, FORMAT_IS_OURS):
-                continue
             if getattr(config, conflict.field, None) and not (conflict.fine_on_te and backend == "te"):
                 name = (
                     f"{conflict.flag} (config.{conflict.field})"
@@ -81,6 +68,11 @@ def refuse_conflicts(model: Model, backend: str) -> None:
 
 
 def _refuse_valued_settings(config: Any) -> None:
+    ends = (config.num_layers_at_start_in_bf16, config.num_layers_at_end_in_bf16)
+    # Megatron-Bridge sets it for every Nemotron-H. Megatron reads it only under a global format.
+    by_default = config.is_hybrid_model and ends == (1, 1)
+    if config.first_last_layers_bf16 and any(ends) and not by_default:
+        raise InputError(f"--first-last-layers-bf16 (config.first_last_layers_bf16) {_DECIDES}. Remove it.")
     if config.cuda_graph_impl != "none":
         raise InputError(
             f"--cuda-graph-impl {config.cuda_graph_impl} captures layers under one global recipe, and with "

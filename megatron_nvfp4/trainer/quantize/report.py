@@ -16,7 +16,7 @@ from megatron_nvfp4.trainer.quantize.te_backend import numerics_in_force
 from megatron_nvfp4.trainer.sites import Model, find_sites, gather_from_stages
 
 
-def running_numerics(linear: Any) -> LinearNumerics:
+def running_numerics(linear: Any) -> LinearNumerics | None:
     return getattr(linear, "numerics", None) or numerics_in_force(linear)
 
 
@@ -26,7 +26,7 @@ def print_report(model: Model, numbered: NumberedPlan, backend: Backend) -> None
             site.position.mtp,
             numbered.layer(site.position),
             site.module,
-            _describe(running_numerics(site.linear)),
+            _describe(running_numerics(site.linear) or LinearNumerics()),
         )
         for site in find_sites(model)
     }

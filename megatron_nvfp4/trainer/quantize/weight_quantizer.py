@@ -47,6 +47,11 @@ def fixed_weights(model: Model) -> Iterator[None]:
             delattr(module, _CACHE)
 
 
+def scope_cache(linear: nn.Module) -> dict | None:
+    """Where a linear may keep quantized weights. None outside `fixed_weights`."""
+    return getattr(linear, _CACHE, None)
+
+
 def amax_over(group: dist.ProcessGroup) -> AmaxReducer:
     return partial(_all_reduce_amax, group=group)
 

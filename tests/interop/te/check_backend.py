@@ -1,6 +1,7 @@
 """The `te` back end on a model of real TransformerEngine modules."""
 
 import os
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -9,9 +10,10 @@ from transformer_engine.common.recipe import MXFP8BlockScaling, NVFP4BlockScalin
 
 from megatron_nvfp4 import InputError, RunError, apply_recipe
 from megatron_nvfp4.numerics import MXFP8, NVFP4
+from megatron_nvfp4.plugin import fixed_weights
 from megatron_nvfp4.recipe.loading import shipped_recipes
-from megatron_nvfp4.trainer.sites import find_sites, weights_of
-from tests.interop.te.without_gpu import CAPABILITY, PRODUCTS, format_of
+from megatron_nvfp4.trainer.sites import configs_of, find_sites, weights_of
+from tests.interop.te.without_gpu import CAPABILITY, PRODUCTS, QUANTIZED, format_of
 from tests.support.models import config_of, megatron_model
 
 pytestmark = pytest.mark.usefixtures("blackwell")
@@ -165,7 +167,7 @@ def test_variables_that_would_change_bytes_are_refused_by_name(monkeypatch, name
         apply_recipe(te_model(), "nvfp4-rl", backend="te")
 
 
-def test_a_te_without_the_needed_fields_is_refused(monkeypatch):
+def test_a_te_without_the_needed_fields_is_refused(monkeypatch, caplog):
     fields = {
         name: field
         for name, field in NVFP4BlockScaling.__dataclass_fields__.items()
@@ -174,13 +176,20 @@ def test_a_te_without_the_needed_fields_is_refused(monkeypatch):
     monkeypatch.setattr(NVFP4BlockScaling, "__dataclass_fields__", fields)
     with pytest.raises(InputError, match=r"no NVFP4BlockScaling with nvfp4_4over6\. Install"):
         apply_recipe(te_model(), "nvfp4-rl", backend="te")
+    apply_recipe(te_model(), "nvfp4-rl")
+    assert "triton back end: This TransformerEngine has no" in caplog.text
 
 
-def test_a_later_sweep_of_finish_init_is_caught():
+def test_megatron_s_own_recipes_cannot_change_a_linear_afterwards():
+    model = te_model()
+    plan = apply_recipe(model, "nvfp4-rl")
+    model.decoder.layers[2].mlp.experts.linear_fc2.finish_init(None)
+    assert_follows_plan(model, plan)
+
     model = te_model()
     apply_recipe(model, "nvfp4-rl")
-    model.decoder.layers[2].mlp.experts.linear_fc2.finish_init(None)
-    with pytest.raises(RunError, match=r"routed_experts\.fc2 of layer 2 was changed"):
+    model.config.fp8 = "e4m3"
+    with pytest.raises(RunError, match=r"of layer 0 was changed"):
         model(TOKENS, None, None)
 
 
@@ -192,9 +201,69 @@ def test_a_reference_model_can_share_the_config():
     assert_follows_plan(other, apply_recipe(other, "nvfp4-rl"))
 
 
-def test_an_older_megatron_is_refused(monkeypatch):
+def test_the_config_which_hosts_save_is_left_as_it_was():
     model = te_model()
-    monkeypatch.delattr(type(model.config), "fp4_recipe_attrs")
-    del model.config.fp4_recipe_attrs
-    with pytest.raises(InputError, match=r"install megatron-core 0\.21"):
-        apply_recipe(model, "nvfp4-rl")
+    before = [dict(vars(config)) for config in configs_of(model)]
+    apply_recipe(model, "nvfp4-rl", backend="te")
+    assert [vars(config) for config in configs_of(model)] == before
+
+
+@pytest.mark.parametrize("grouped", [True, False])
+@torch.no_grad()
+def test_a_forward_sees_the_present_weights_and_only_fixed_weights_reuses_them(grouped):
+    models = {}
+    for backend in ("te", "reference"):
+        options = {"use_cpu_initialization": True, "bias_activation_fusion": False}
+        [models[backend]] = megatron_model(config_of("qwen2_moe"), moe_grouped_gemm=grouped, **options)
+        apply_recipe(models[backend], "nvfp4-rl", backend=backend)
+
+    def weights_quantized(scope):
+        for name, parameter in (pair for model in models.values() for pair in model.named_parameters()):
+            parameter.data *= -2 if ".experts." in name else 1
+        QUANTIZED.clear()
+        with scope:
+            for _ in range(3):
+                assert torch.equal(*(model(TOKENS, None, None) for model in models.values()))
+        return sum(isinstance(tensor, torch.nn.Parameter) for tensor in QUANTIZED)
+
+    scopes = [nullcontext(), fixed_weights(models["te"]), fixed_weights(models["te"]), nullcontext()]
+    assert list(map(weights_quantized, scopes)) == [48, 16, 16, 48]
+
+
+@pytest.mark.parametrize("tokens", [1, 11])
+@torch.no_grad()
+def test_dense_linears_take_any_number_of_tokens(tokens, tmp_path):
+    (tmp_path / "recipe.yaml").write_text(TWO_SETTINGS)
+    logits = []
+    for backend in ("reference", "te"):
+        model = te_model(bias_activation_fusion=False)
+        apply_recipe(model, tmp_path / "recipe.yaml", backend=backend)
+        PRODUCTS.clear()
+        logits.append(model(TOKENS[:1, :tokens], None, None))
+    assert torch.equal(*logits)
+    assert {product.rows % 32 for product in PRODUCTS if product.recipe} == {0}
+
+
+def test_a_variable_chooses_the_back_end(monkeypatch, caplog):
+    monkeypatch.setenv("MEGATRON_NVFP4_BACKEND", "triton")
+    apply_recipe(te_model(), "nvfp4-rl")
+    assert "triton back end: it was asked for in MEGATRON_NVFP4_BACKEND" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}],
+    ids=["kept", "recomputed"],
+)
+def test_gradients_over_two_microbatches_are_the_reference_back_end_s(options, tmp_path):
+    (tmp_path / "recipe.yaml").write_text(TWO_SETTINGS)
+    gradients = []
+    for backend in ("reference", "te"):
+        model = te_model(bias_activation_fusion=False, **options)
+        apply_recipe(model, tmp_path / "recipe.yaml", backend=backend)
+        with fixed_weights(model):
+            for tokens in (TOKENS[:1, :11], TOKENS[1:]):
+                model(tokens, None, None).float().logsumexp(-1).sum().backward()
+        gradients.append({name: parameter.grad.float() for name, parameter in model.named_parameters()})
+    for name, expected in gradients[0].items():
+        assert (gradients[1][name] - expected).norm() <= 0.02 * expected.norm(), name

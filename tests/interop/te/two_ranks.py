@@ -3,16 +3,18 @@
 import sys
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
+import transformer_engine.pytorch as te
 
 from megatron_nvfp4 import InputError, apply_recipe
 from megatron_nvfp4.trainer.checkpoint import load_state, save_state
 from megatron_nvfp4.trainer.quantize.report import running_numerics
 from megatron_nvfp4.trainer.ranks import process_group
 from megatron_nvfp4.trainer.sites import find_sites
-from tests.interop.te.without_gpu import blackwell
+from tests.interop.te.without_gpu import blackwell, gather_and_quantize
 from tests.support.models import config_of, megatron_model
 from tests.support.probes import EVERYTHING, assert_same_linears, probe_linears
 
@@ -54,6 +56,23 @@ def check_portable_linears_do_te_s_communication(recipe):
     assert_same_linears(views[1], views[0])
 
 
+@torch.no_grad()
+def check_each_rank_s_rows_are_padded_under_sequence_parallelism(recipe):
+    Path(recipe).write_text("extends: mxfp8\nrules: [{modules: [attention, dense_mlp], precision: mxfp8}]")
+    logits = []
+    with (
+        blackwell(tensor=2) as parallel,
+        patch.object(te.distributed, "_all_gather_mxfp8", gather_and_quantize),
+    ):
+        for backend in ("reference", "te"):
+            [model] = megatron_model(
+                CONFIG, parallel, use_cpu_initialization=True, bias_activation_fusion=False
+            )
+            apply_recipe(model, recipe, backend=backend)
+            logits.append(model(torch.arange(30).view(3, 10), None, None))
+    assert torch.equal(*logits)
+
+
 def check_a_checkpoint_written_without_te_loads(folder):
     with blackwell(expert=2) as parallel:
         expected, chunks = te_chunks(parallel), te_chunks(parallel)
@@ -72,4 +91,5 @@ if __name__ == "__main__":
         check_per_token_scales_are_refused_behind_a_sequence_gather(file.name)
         check_layer_numbers_are_global()
         check_portable_linears_do_te_s_communication(file.name)
+        check_each_rank_s_rows_are_padded_under_sequence_parallelism(file.name)
         check_a_checkpoint_written_without_te_loads(Path(sys.argv[1]))

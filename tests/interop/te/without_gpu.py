@@ -1,6 +1,7 @@
 """Real TransformerEngine modules on a CPU: the device is pretended, and only kernel calls are replaced.
 
 The replacements quantize as the quantizer object that TE hands them says, and log each product.
+A quantized tensor keeps a copy of its source, so a weight that TE has cached goes stale as it would on a GPU.
 """
 
 import os
@@ -34,7 +35,15 @@ class Product:
     quantizers: tuple
 
 
+@dataclass
+class Made:
+    origin: torch.Tensor
+    values: torch.Tensor
+    quantizer: object
+
+
 PRODUCTS = []
+QUANTIZED = []
 
 
 def format_of(quantizer):
@@ -69,7 +78,9 @@ def _quantize(tensor, quantizer, output=None, *_):
             output = NVFP4Tensor(tensor.shape, tensor.dtype, fp4_dtype=quantizer.dtype, **parts)
         else:
             output = MXFP8Tensor(tensor.shape, tensor.dtype, fp8_dtype=quantizer.dtype, **parts)
-    output.source, output.made_by = tensor, quantizer
+    # On the codes, which are all that survives TE's `detach` and its saving for the backward.
+    output._rowwise_data.made = Made(tensor, tensor.detach().clone(), quantizer)
+    QUANTIZED.append(tensor)
     return output
 
 
@@ -77,21 +88,47 @@ def _split_quantize(tensor, splits, quantizers, **_):
     return [_quantize(*pair) for pair in zip(tensor.split(splits), quantizers, strict=True)]
 
 
-def _product(weight, x, bias):
-    quantizers = tuple(getattr(operand, "made_by", None) for operand in (weight, x))
-    weight, x = (getattr(operand, "source", operand) for operand in (weight, x))
+def gather_and_quantize(tensor, group, *, quantizer, **_):
+    """MXFP8's blocks lie within rows, so the order of the two makes no difference."""
+    parts = [torch.empty_like(_made(tensor).values) for _ in range(group.size())]
+    torch.distributed.all_gather(parts, _made(tensor).values, group=group)
+    return _quantize(torch.cat(parts), quantizer), None
+
+
+def _made(operand):
+    return operand._rowwise_data.made if hasattr(operand, "_rowwise_data") else Made(operand, operand, None)
+
+
+def _dequantize(tensor, **_):
+    made = _made(tensor)
+    return quantize(made.values, format_of(made.quantizer)).dequantize(made.values.dtype)
+
+
+def _product(first, second, bias, layout):
+    if layout != "TN":  # the backward, whose operands TE has dequantized
+        assert {type(first), type(second)} <= {torch.Tensor, torch.nn.Parameter}
+        return second @ first if layout == "NN" else second.flatten(0, -2).T @ first.flatten(0, -2)
+    weight, x = _made(first), _made(second)
     recipe = FP8GlobalStateManager.get_fp8_recipe() if FP8GlobalStateManager.is_fp8_enabled() else None
-    PRODUCTS.append(Product(weight, x.shape[:-1].numel(), recipe, quantizers))
-    numerics = LinearNumerics(weights=format_of(quantizers[0]), activations=format_of(quantizers[1]))
-    return linear(x, weight, numerics, bias=bias if bias is not None and bias.numel() else None)
+    rows = x.values.shape[:-1].numel()
+    PRODUCTS.append(Product(weight.origin, rows, recipe, (weight.quantizer, x.quantizer)))
+    numerics = LinearNumerics(weights=format_of(weight.quantizer), activations=format_of(x.quantizer))
+    return linear(x.values, weight.values, numerics, bias=bias if bias is not None and bias.numel() else None)
 
 
-def _gemm(weight, x, *_, bias=None, **__):
-    return _product(weight, x, bias), None, None, None
+def _gemm(first, second, *_, bias=None, layout="TN", out=None, accumulate=False, **__):
+    result = _product(first, second, bias, layout)
+    if out is not None:
+        result = out.add_(result) if accumulate else out.copy_(result)
+    bias_gradient = second.flatten(0, -2).sum(0) if layout == "NT" and bias is not None else None
+    return result, bias_gradient, None, None
 
 
-def _grouped_gemm(weights, inputs, out, *_, bias, **__):
-    torch.cat([_product(*operands) for operands in zip(weights, inputs, bias, strict=True)], out=out[0])
+def _grouped_gemm(firsts, seconds, out, *_, bias=None, layout="TN", single_output=False, **options):
+    outs = out[0].split([len(_made(each).values) for each in seconds]) if single_output else out
+    options = {"layout": layout, "accumulate": options.get("accumulate", False)}
+    parts = zip(firsts, seconds, bias or [None] * len(outs), outs, strict=True)
+    return out, [_gemm(a, b, bias=one, out=target, **options)[1] for a, b, one, target in parts], None
 
 
 def _regroup(source, target, source_rows, target_rows):
@@ -101,9 +138,22 @@ def _regroup(source, target, source_rows, target_rows):
         room[:kept] = rows[:kept]
 
 
-def _rms_norm(x, weight, eps, out, quantizer, *_):
-    normal = torch.nn.functional.rms_norm(x.float(), weight.shape, weight.float(), eps).to(x.dtype)
-    return normal if quantizer is None else _quantize(normal, quantizer), None, torch.empty(len(x))
+def _normalized(x, weight, eps, zero_centred):
+    gain = weight.float() + zero_centred
+    return torch.nn.functional.rms_norm(x.float(), weight.shape, gain, eps).to(x.dtype)
+
+
+def _rms_norm(x, weight, eps, out, quantizer, dtype, margin, zero_centred):
+    normal = _normalized(x, weight, eps, zero_centred)
+    # TE keeps the third result for the backward, which here needs only eps.
+    return normal if quantizer is None else _quantize(normal, quantizer), None, torch.full((len(x),), eps)
+
+
+@torch.enable_grad()
+def _rms_norm_backward(gradient, x, eps, weight, margin, zero_centred):
+    inputs = [tensor.detach().requires_grad_() for tensor in (x, weight)]
+    normal = _normalized(*inputs, eps[0].item(), zero_centred)
+    return torch.autograd.grad(normal, inputs, gradient.view_as(normal))
 
 
 class _CudaIsCpu(TorchFunctionMode):
@@ -133,6 +183,10 @@ def blackwell(**sizes):
         "transformer_engine_torch.fused_multi_row_padding": _regroup,
         "transformer_engine_torch.fused_multi_row_unpadding": _regroup,
         f"{package}.ops.basic.rmsnorm.rmsnorm_fwd": _rms_norm,
+        f"{package}.ops.basic.rmsnorm.rmsnorm_bwd": _rms_norm_backward,
+        "transformer_engine_torch.rmsnorm_bwd": _rms_norm_backward,
+        f"{package}.tensor.nvfp4_tensor.NVFP4Tensor.dequantize": _dequantize,
+        f"{package}.tensor.mxfp8_tensor.MXFP8Tensor.dequantize": _dequantize,
         f"{package}.module.linear.general_gemm": _gemm,
         f"{package}.module.layernorm_linear.general_gemm": _gemm,
         f"{package}.module.grouped_linear.general_grouped_gemm": _grouped_gemm,
