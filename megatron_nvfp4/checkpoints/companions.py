@@ -43,7 +43,7 @@ def read_companions(model: str | None, warn: Callable[[str], None]) -> dict[str,
     if model and Path(model).expanduser().exists():
         return _read(folder := model_folder(model), has_weights(folder), warn)
     if not (model and (cached := cached_folder(model))):
-        warn("The model that the run began with was not found, so its tokenizer is left out. Copy it in.")
+        warn("The model that the run began with was not found, so its tokenizer is left out. Give --config.")
         return {}
     if (whole := download_companions(model)) is None:
         warn(f"The hub did not give the other files of {model}, so its code or licence may be left out.")

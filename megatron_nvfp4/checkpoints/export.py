@@ -49,6 +49,7 @@ def export_checkpoint(
     out: str | os.PathLike[str],
     recipe: str | os.PathLike[str] | Recipe | None = None,
     *,
+    config: str | os.PathLike[str] | None = None,
     device: str = "auto",
     shard_bytes: int = 256 * 2**20,
     track: Callable[[range], Iterable[int]] = iter,
@@ -56,25 +57,30 @@ def export_checkpoint(
     """Writes `model`, packed as `recipe` says, into the new folder `out`, and returns the plan.
 
     Args:
-        model: a Hugging Face id or folder; or a folder of `train`, or one of its checkpoints.
+        model: a Hugging Face id or folder; a folder of `train`; or a Megatron distributed checkpoint.
         recipe: left out, the one that a training checkpoint was trained under.
+        config: for a checkpoint that `train` did not write, the model's Hugging Face id, folder or config.
         device: where to quantize. The bytes are the same everywhere.
         track: wraps the loop over the work, to show progress.
     """
     loaded = None if recipe is None else load_recipe(recipe)
     require_unused(Path(out))
     chosen_device = _device(device)
-    located = locate(os.fspath(model))
+    located = locate(os.fspath(model), None if config is None else os.fspath(config))
     plan, shapes = _plan(located, loaded), located.shapes
     files = describing_files(plan, shapes)
-    open_source = MegatronSource if located.training_checkpoint else HuggingFaceSource
-    source: Source = open_source(located.weights_folder(), shapes)
+    source: Source = (
+        MegatronSource(located.training_checkpoint, shapes, located.origin_weights())
+        if located.training_checkpoint
+        else HuggingFaceSource(located.weights_folder(), shapes)
+    )
     cautions = [*source.omissions(), *_cautions(plan, shapes)]
     files = read_companions(located.origin(), cautions.append) | files
     for caution in dict.fromkeys(cautions):
         warnings.warn(caution, ExportWarning, stacklevel=2)
 
-    jobs = [*_jobs(plan, shapes), *(_Job((name,)) for name in source.other_names())]
+    others = (_Job((name,), None, shapes.family.type_of(name)) for name in source.other_names())
+    jobs = [*_jobs(plan, shapes), *others]
     with closing(CheckpointWriter(Path(out))) as writer:
         shard: dict[str, Tensor] = {}
         size = 0

@@ -1,17 +1,21 @@
-"""A Hugging Face checkpoint in BF16, FP16, FP32 or block FP8, with its experts apart or stacked."""
+"""A Hugging Face checkpoint in BF16, FP16, FP32, block FP8 or INT4, with its experts apart or stacked."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from megatron_nvfp4.checkpoints.int4 import decode_int4, int4_group
 from megatron_nvfp4.checkpoints.source import require_finite
 from megatron_nvfp4.checkpoints.tensor_files import TensorFiles
 from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.models.family import StackedExperts
 from megatron_nvfp4.models.shapes import EXPERT, Linear, ModelShapes
+from megatron_nvfp4.models.weight_names import WeightId, WeightNames
 from megatron_nvfp4.packing.modelopt import model_tensors
 
 _SCALE = "_scale_inv"
@@ -25,7 +29,8 @@ class HuggingFaceSource:
     def __init__(self, folder: Path, shapes: ModelShapes, *, shortened: bool = False) -> None:
         self._folder, self._shapes = folder, shapes
         self._apart = tuple(f"{name}." for name in (*shapes.mtp_layer_names, *shapes.family.other_modules))
-        self._block = _fp8_block(folder, shapes)
+        self._int4_group = int4_group(declared := _declared_quantization(shapes))
+        self._block = (128, 128) if self._int4_group else _fp8_block(folder, declared)
         files = TensorFiles(folder, self._apart)  # SGLang loads GLM's MTP layer from outside the index
         self._files, self._read_stored, self._unread = files.tensors, files.read, files.unread
         self._unclaimed = dict.fromkeys(self._files)
@@ -34,7 +39,7 @@ class HuggingFaceSource:
         for template, shape in model_tensors(shapes):
             for expert in range(shapes.experts if EXPERT in template else 1):
                 name = template.replace(EXPERT, str(expert))
-                if name not in self._readers:
+                if name not in self._readers and not self._claim_int4(name, shape):
                     self._readers[name] = partial(self._decoded, self._claim(name, shape))
         self._others = [] if shortened else self._claim_others()
         self._readers |= {name: partial(self._decoded, name) for name in self._others}
@@ -73,6 +78,22 @@ class HuggingFaceSource:
         self._take(stored)
         return stored
 
+    def _claim_int4(self, name: str, shape: tuple[int, ...]) -> bool:
+        if not (self._int4_group and (packed := self._stored_name(f"{name}_packed"))):
+            return False
+        stored, (rows, columns) = packed.removesuffix("_packed"), shape
+        codes, scales = self._files[packed], self._files.get(f"{stored}_scale")
+        found = codes.dtype, codes.shape, scales and scales.shape
+        if found != ("I32", (rows, columns / 8), (rows, columns / self._int4_group)):
+            raise InputError(
+                f"{self._folder}: {packed} and its scales are not INT4 of shape {shape} in groups of "
+                f"{self._int4_group}. Use the config that belongs to these weights."
+            )
+        for suffix in ("packed", "scale", "shape"):
+            self._unclaimed.pop(f"{stored}_{suffix}", None)
+        self._readers[name] = lambda: decode_int4(*map(self._read_stored, (packed, f"{stored}_scale")))
+        return True
+
     def _take(self, name: str) -> None:
         self._unclaimed.pop(name, None)
         tensor = self._files[name]
@@ -93,7 +114,14 @@ class HuggingFaceSource:
         self._unclaimed.pop(name + _SCALE, None)
 
     def _claim_others(self) -> list[str]:
-        self._unclaimed.pop("lm_head.weight", None)  # still here only if it is tied to the embedding
+        for name in [name for name in self._unclaimed if name.endswith("lm_head.weight")]:
+            del self._unclaimed[name]  # still here only if it is tied to the embedding
+            embedding = WeightNames(self._shapes).of(WeightId("embedding"))[0]
+            if not self._read_stored(name).equal(self._readers[embedding]()):
+                raise InputError(
+                    f"{self._folder} has a head, {name}, that differs from its embedding, and config.json "
+                    "ties the two. Set tie_word_embeddings to false."
+                )
         others = [name for name in self._unclaimed if name.removesuffix(_SCALE) == name]
         for name in others:
             if len(self._files[name].shape) > 1 and not name.startswith(self._apart):
@@ -105,22 +133,29 @@ class HuggingFaceSource:
         return others
 
     def _find_stacked_experts(self) -> None:
-        modules: dict[tuple[str, str], list[Linear]] = {}
+        layers: dict[str, dict[str, list[Linear]]] = defaultdict(lambda: defaultdict(list))
         for linear in self._shapes.linears:
             if linear.routed and linear.layer is not None and not linear.mtp:
-                modules.setdefault((self._shapes.layer_names[linear.layer], str(linear.module)), []).append(
-                    linear
-                )
-        for (layer, module), parts in modules.items():
-            for stack in self._shapes.family.stacked_experts:
-                name = f"{layer}.{stack.fc1 if module.endswith('fc1') else stack.fc2}"
-                if self._stored_name(name):
-                    self._split_stack(name, stack, parts)
+                layers[self._shapes.layer_names[linear.layer]][str(linear.module)[-3:]].append(linear)
+        for layer, modules in layers.items():
+            forms = [
+                [(f"{layer}.{getattr(stack, module)}", stack, parts) for module, parts in modules.items()]
+                for stack in self._shapes.family.stacked_experts
+            ]
+            present = [[one for one in form if self._stored_name(one[0])] for form in forms]
+            # Where one name may be stored either way round, fc1 and fc2 together tell which.
+            for name, stack, parts in max(present, key=self._fit, default=[]):
+                self._split_stack(name, stack, parts)
+
+    def _fit(self, form: list[tuple[str, StackedExperts, list[Linear]]]) -> tuple[int, int]:
+        return len(form), sum(
+            self._files[str(self._stored_name(name))].shape == _stack_shape(stack, parts)
+            for name, stack, parts in form
+        )
 
     def _split_stack(self, name: str, stack: StackedExperts, parts: list[Linear]) -> None:
-        experts, rows, columns = parts[0].copies, parts[0].rows * len(parts), parts[0].columns
-        shape = (experts, columns, rows) if stack.transposed else (experts, rows, columns)
-        stacks = {"weight": self._claim(name, shape)}
+        experts, rows = parts[0].copies, parts[0].rows * len(parts)
+        stacks = {"weight": self._claim(name, _stack_shape(stack, parts))}
         if parts[0].bias:
             stacks["bias"] = self._claim(f"{name}_bias", (experts, rows))
 
@@ -151,8 +186,16 @@ class HuggingFaceSource:
         return decoded
 
 
-def _fp8_block(folder: Path, shapes: ModelShapes) -> tuple[int, int]:
-    declared = shapes.config.get("quantization_config") or shapes.text_config.get("quantization_config") or {}
+def _stack_shape(stack: StackedExperts, parts: list[Linear]) -> tuple[int, int, int]:
+    experts, rows, columns = parts[0].copies, parts[0].rows * len(parts), parts[0].columns
+    return (experts, columns, rows) if stack.transposed else (experts, rows, columns)
+
+
+def _declared_quantization(shapes: ModelShapes) -> Any:
+    return shapes.config.get("quantization_config") or shapes.text_config.get("quantization_config") or {}
+
+
+def _fp8_block(folder: Path, declared: Any) -> tuple[int, int]:
     method = declared.get("quant_method", "fp8") if isinstance(declared, dict) else declared
     if method != "fp8":
         raise InputError(

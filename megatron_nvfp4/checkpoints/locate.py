@@ -6,7 +6,7 @@ from pathlib import Path
 import yaml
 
 from megatron_nvfp4.errors import InputError
-from megatron_nvfp4.files.hub import has_weights, model_folder
+from megatron_nvfp4.files.hub import cached_folder, has_weights, model_folder
 from megatron_nvfp4.models import describe_model
 from megatron_nvfp4.models.shapes import ModelShapes
 
@@ -18,6 +18,7 @@ class Located:
     model: str
     shapes: ModelShapes
     training_checkpoint: Path | None
+    config: str | None = None
 
     def weights_folder(self) -> Path:
         """Downloads them if need be."""
@@ -31,29 +32,38 @@ class Located:
 
     def origin(self) -> str | None:
         """The Hugging Face folder or id that has the tokenizer: for a run, the model that it began with."""
-        if self.training_checkpoint is None:
-            return self.model
+        if self.config or self.training_checkpoint is None:
+            return self.config or self.model
         try:
             settings = self.training_checkpoint.resolve().parent.parent / "run.yaml"
             return str(yaml.safe_load(settings.read_bytes())["model"])
         except (OSError, LookupError, TypeError, yaml.YAMLError):
             return None
 
+    def origin_weights(self) -> Path | None:
+        """Where that model's weights lie, if they are on this machine."""
+        if (origin := self.origin()) is None:
+            return None
+        folder = model_folder(origin) if Path(origin).expanduser().exists() else cached_folder(origin)
+        return folder if folder and has_weights(folder) and any(folder.glob("*.safetensors")) else None
 
-def locate(model: str) -> Located:
-    """`model` may also be a run's folder, its checkpoints folder, or one checkpoint."""
+
+def locate(model: str, config: str | None = None) -> Located:
+    """`model` may also be a run's folder, a folder of checkpoints, or one, which `config` then describes."""
     path = Path(model).expanduser()
     checkpoint = None
     if path.is_dir() and not has_weights(path):
         checkpoint = named_checkpoint(path)
         if checkpoint is None and (path / "run.yaml").exists():
             raise InputError(f"The run in {path} has saved no checkpoint yet. Let it reach one.")
-    if checkpoint and not (checkpoint / "config.json").exists():
+    if config and not checkpoint:
+        raise InputError(f"--config describes a Megatron checkpoint, and {model} is none. Leave it out.")
+    if checkpoint and not (config or (checkpoint / "config.json").exists()):
         raise InputError(
             f"{checkpoint} is a Megatron checkpoint that `train` did not write, so it has no config.json. "
-            "Convert it to Hugging Face's format, and export that."
+            "Name the model's Hugging Face id, folder or config.json with --config."
         )
-    return Located(model, describe_model(checkpoint or model), checkpoint)
+    return Located(model, describe_model(config or checkpoint or model), checkpoint, config)
 
 
 def iteration_folder(root: Path, iteration: int) -> Path:

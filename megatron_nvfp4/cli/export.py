@@ -12,7 +12,7 @@ def export(
         str,
         typer.Argument(
             metavar="MODEL",
-            help="A Hugging Face id or folder; or a run's folder, or one of its checkpoints.",
+            help="A Hugging Face id or folder; or a run's folder, or a Megatron checkpoint.",
             callback=with_demo_model,
         ),
     ],
@@ -20,6 +20,14 @@ def export(
     recipe: Annotated[
         str | None,
         typer.Option("--recipe", metavar="RECIPE", help=f"{RECIPE_HELP} Left out: the run's own."),
+    ] = None,
+    config: Annotated[
+        str | None,
+        typer.Option(
+            "--config",
+            metavar="MODEL",
+            help="For a checkpoint of your own script: the model's Hugging Face id, folder or config.json.",
+        ),
     ] = None,
     device: Annotated[str, typer.Option(help="Where to quantize: auto, cpu, cuda or cuda:N.")] = "auto",
 ) -> None:
@@ -37,7 +45,12 @@ def export(
 
     display = Display(shown=True)
     plan = export_checkpoint(
-        model, out.expanduser(), loaded, device=device, track=lambda work: display.track(work, "Export")
+        model,
+        out.expanduser(),
+        loaded,
+        config=config,
+        device=device,
+        track=lambda work: display.track(work, "Export"),
     )
     size = sum(path.stat().st_size for path in out.expanduser().glob("*.safetensors"))
     display.say(f"Wrote {out} under recipe {plan.recipe.name}: {size / 2**20:,.1f} MiB of weights.")

@@ -1,5 +1,6 @@
 """A recipe applied to a model's shapes: the plan, its size, and whether its blocks stay whole."""
 
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -50,8 +51,11 @@ def footprint(plan: PrecisionPlan, shapes: ModelShapes) -> Footprint:
         if not linear.mtp and (fmt := precision.numerics.weights):
             quantized += linear.weights
             packed += linear.copies * fmt.nbytes(linear.rows, linear.columns)
-    total = shapes.parameters
-    return Footprint(total, quantized, 2 * total, 2 * (total - quantized) + packed)
+    total, more = shapes.parameters, 0
+    for tensor in shapes.tensors:
+        width = 4 if shapes.family.type_of(tensor.name) == "float32" else 2
+        more += 0 if tensor.mtp else math.prod(tensor.shape) * (width - 2 * (not tensor.buffer))
+    return Footprint(total, quantized, 2 * total + more, 2 * (total - quantized) + packed + more)
 
 
 def sharding_problems(plan: PrecisionPlan, shapes: ModelShapes, parallelism: Parallelism) -> list[str]:

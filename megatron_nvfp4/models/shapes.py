@@ -126,7 +126,9 @@ def describe_model(model: ModelSource) -> ModelShapes:
     section = config.get(family.config_section) if family.config_section else {}
     if not isinstance(section, dict):
         raise InputError(f"{source} has no '{family.config_section}'. Use the model's whole config.json.")
-    formulas = Formulas(family.sizes, config | section, source)
+    # The head belongs to the whole model, whatever its language model's config defaults to.
+    text_config = config | section | {key: config[key] for key in config.keys() & {"tie_word_embeddings"}}
+    formulas = Formulas(family.sizes, text_config, source)
 
     layers, mtp_layers = formulas.count("layers"), formulas.count("mtp_layers", least=0)
     if layers + mtp_layers > MAX_LAYERS:
@@ -139,7 +141,7 @@ def describe_model(model: ModelSource) -> ModelShapes:
     return ModelShapes(
         model_type=model_type,
         config=config,
-        text_config=config | section,
+        text_config=text_config,
         family=family,
         experts=formulas.count("experts", least=0),
         layer_names=tuple(names[:layers]),

@@ -17,7 +17,9 @@ def transformers_config(shapes: ModelShapes) -> Any:
     written = deepcopy(shapes.text_config) | {
         "model_type": shapes.family.transformers_type or shapes.model_type
     }
-    written.pop("quantization_config", None)  # weights are decoded as they are read
+    # Weights are decoded as they are read, and a multimodal model's other parts are not built.
+    for key in ("quantization_config", "vision_config", shapes.family.config_section):
+        written.pop(key, None)
     try:
         config = AutoConfig.for_model(**written)
         skeleton(config)

@@ -108,7 +108,19 @@ def test_a_text_model_under_a_multimodal_ones_names(tmp_path):
     plain = random_tensors(config)
     nested = {name.replace("model.", "model.language_model.", 1): tensor for name, tensor in plain.items()}
     export(save(tmp_path / "model", config, nested), tmp_path / "out")
-    assert_same(as_bytes(tensors_in(tmp_path / "out")), as_bytes(plain))
+    found = tensors_in(tmp_path / "out")
+    assert found.keys() == plain.keys() and all(
+        found[name].float().equal(plain[name].float()) for name in plain
+    )
+
+
+def test_a_head_that_the_config_ties_is_dropped_only_if_it_is_a_copy(tmp_path):
+    config, tensors = CONFIG | {"tie_word_embeddings": True}, random_tensors(CONFIG)
+    with pytest.raises(InputError, match="differs from its embedding"):
+        export(save(tmp_path / "model", config, tensors), tmp_path / "out")
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    export(save(tmp_path / "tied", config, tensors), tmp_path / "out")
+    assert "lm_head.weight" not in tensors_in(tmp_path / "out")
 
 
 def test_train_refuses_weights_that_are_not_its_configs(tmp_path):

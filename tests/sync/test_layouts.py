@@ -16,7 +16,7 @@ from megatron_nvfp4.rl.learner.passes import MicroBatch
 from megatron_nvfp4.rl.setup.config import Optimizer
 from megatron_nvfp4.sync import WeightSync, export_checkpoint
 from megatron_nvfp4.trainer.checkpoint import save_state
-from tests.support.models import config_of, layout, megatron_model, save_hugging_face_model
+from tests.support.models import FAMILIES, config_of, layout, megatron_model, save_hugging_face_model
 from tests.support.ranks import run_on_ranks
 from tests.sync.cases import Recorder, as_bytes, assert_same, tensors_in, write_recipe
 
@@ -41,7 +41,14 @@ CASES = {
         {"tensor": 2, "expert": 2, "pipeline": 2, "virtual_stages": 2},
         {},
     ),
+    "latent_attention": ("deepseek_v3", "nvfp4-rl", 2, {"tensor": 2, "expert": 2}, {}),
+    "gated_delta": ("qwen3_next", "nvfp4-rl", 2, {"tensor": 2, "expert_tensor": 2}, {}),
     "uneven_stages": ("qwen2_moe", "nvfp4-rl", 2, {"pipeline": 2, "first_stage_layers": 1}, {}),
+}
+EVERY_FAMILY = {
+    f"{family}-{ranks}": (family, "nvfp4-rl", ranks, sizes, {})
+    for family in FAMILIES
+    for ranks, sizes in ((1, {}), (4, {"tensor": 2, "expert": 2, "pipeline": 2}))
 }
 
 
@@ -69,9 +76,11 @@ def sync_and_save(weights, recipe, sizes, overrides, checkpoint):
     return result, [engine.received for engine in engines], engines[1].probe
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", [*CASES, *(pytest.param(case, marks=pytest.mark.long) for case in EVERY_FAMILY)]
+)
 def test_sync_and_both_exports_agree(tmp_path, case):
-    family, recipe, ranks, sizes, overrides = CASES[case]
+    family, recipe, ranks, sizes, overrides = (CASES | EVERY_FAMILY)[case]
     recipe = write_recipe(tmp_path, recipe) if ":" in recipe else recipe
     weights, checkpoint = telling_weights(tmp_path / "weights", family), tmp_path / "checkpoint"
     checkpoint.mkdir()

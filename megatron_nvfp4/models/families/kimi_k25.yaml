@@ -10,3 +10,4 @@ spellings:
   language_model.model.: model.language_model.
   model.language_model.: model.
   language_model.lm_head: lm_head
+  .layers.: .blocks.  # it renames the decoder along with the tower as it saves

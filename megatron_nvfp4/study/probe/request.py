@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from megatron_nvfp4.checkpoints.int4 import int4_group
 from megatron_nvfp4.checkpoints.locate import named_checkpoint
 from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.files.hub import has_weights
@@ -77,7 +78,11 @@ def _describe(model: str) -> ModelShapes:
     shapes = describe_model(model)
     require_command("probe", shapes.model_type, shapes.family)
     declared = shapes.config.get("quantization_config")
-    if isinstance(declared, dict) and declared.get("quant_method", "fp8") != "fp8":
+    if (
+        isinstance(declared, dict)
+        and declared.get("quant_method", "fp8") != "fp8"
+        and not int4_group(declared)
+    ):
         raise InputError(
             f"{model} is already quantized, so there is no BF16 to compare with. Probe the original."
         )
