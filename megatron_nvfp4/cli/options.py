@@ -30,7 +30,11 @@ ChangeRecipeOption = Annotated[
     bool, typer.Option("--change-recipe", help="Allow resuming under another recipe.")
 ]
 RunConfigArgument = Annotated[
-    str | None, typer.Argument(metavar="[CONFIG]", help="A shipped run config's name, or a path.")
+    str | None,
+    typer.Argument(
+        metavar="[CONFIG]",
+        help="The run's settings: the path of a YAML file, or a shipped name such as tiny.",
+    ),
 ]
 OptionalModelOption = Annotated[str | None, _MODEL]
 PromptsOption = Annotated[
@@ -38,11 +42,16 @@ PromptsOption = Annotated[
     typer.Option(
         "--prompts",
         metavar="DATA",
-        help="Prompts with labels: a JSONL or Parquet file, a data set's folder, or hf://datasets/OWNER/NAME.",
+        help="The prompts and their labels: a JSONL or Parquet file, a data set's folder, or "
+        "hf://datasets/OWNER/NAME.",
     ),
 ]
 OverridesOption = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Change one setting, such as rollout.temperature=0.8."),
+    typer.Option(
+        "--set",
+        metavar="KEY=VALUE",
+        help="Change one setting, such as rollout.temperature=0.8. You can repeat this option.",
+    ),
 ]
 OverwriteOption = Annotated[bool, typer.Option("--overwrite", help="Replace output files that exist.")]

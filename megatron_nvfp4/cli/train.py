@@ -19,18 +19,26 @@ def train(
     model: OptionalModelOption = None,
     prompts: PromptsOption = None,
     out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="The run's folder. Left out: a new one in runs/.")
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            help="The folder for the run's metrics and checkpoints. The default is a new one in runs/.",
+        ),
     ] = None,
     overrides: OverridesOption = None,
     resume: Annotated[
-        bool, typer.Option("--resume", help="Continue the run in --out, or start it if there is none.")
+        bool,
+        typer.Option(
+            "--resume",
+            help="Continue the run in --out from its last checkpoint, or start it if there is none.",
+        ),
     ] = False,
     change_recipe: ChangeRecipeOption = False,
 ) -> None:
-    """Train a model with GRPO under a recipe.
+    """Train a model with reinforcement learning (GRPO) under a recipe.
 
-    With no model and no prompts, a tiny model learns to sort digits. For several ranks, start this with
-    torchrun -m megatron_nvfp4.
+    If you give no model and no prompts, this runs the demo, in which a tiny model learns to sort digits. To
+    use several GPUs, start it with `torchrun -m megatron_nvfp4 train`, or use `launch` on a cluster.
     """
     from megatron_nvfp4.errors import InputError
     from megatron_nvfp4.rl.output.run_folder import RunFolder

@@ -65,7 +65,9 @@ def keys_of(model):
 
 @pytest.mark.parametrize("model", [RunConfig, Cluster])
 def test_every_setting_is_described(model):
-    manual = "".join(PAGES[page].read_text() for page in ("training", "sync-and-export", "slurm"))
+    manual = "".join(
+        PAGES[page].read_text() for page in ("training", "data-and-rewards", "sync-and-export", "slurm")
+    )
     assert [key for key in keys_of(model) if not re.search(rf"[`.]{key}[`.]", manual)] == []
 
 

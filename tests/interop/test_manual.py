@@ -71,7 +71,7 @@ def furnish(page, folder, supplies):
         shutil.copy(MODELS / "qwen3-30b-a3b.json", folder / "Qwen/Qwen3-30B-A3B/config.json")
     shutil.copy(SCRIPT, folder / "pretrain_gpt.py")
     files = {
-        "my.jsonl": example("training", '{"prompt"'),
+        "my.jsonl": example("data-and-rewards", '{"prompt"'),
         "sample.txt": PAGES["numerics"].read_text(),
         "other.txt": PAGES["slurm"].read_text(),
         "probe.json": '{"version": 1, "recipes": {"nvfp4-rl": {"mismatch_kl": 0.005, "mismatch_gap": 0.05}}}',

@@ -7,6 +7,12 @@ import sys
 
 import pytest
 
+from megatron_nvfp4.rl import loop
+from megatron_nvfp4.rl.setup.config import load_run_config
+from megatron_nvfp4.rl.setup.preflight import prepare_run
+from tests.support.data import dapo_rows, write_parquet
+from tests.support.runs import metrics_in
+
 
 def command(out, *arguments):
     done = subprocess.run(
@@ -35,3 +41,16 @@ def test_granite_takes_two_steps_within_20_gb(tmp_path):
     print(*metrics, sep="\n")
     assert [line["grad_norm"] > 0 for line in metrics] == [True, True]
     assert resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 < 20e9  # the save included
+
+
+@pytest.mark.slow
+def test_granite_learns_from_parquet_in_dapo_s_layout_and_is_evaluated(tmp_path):
+    training = write_parquet(tmp_path / "train.parquet", dapo_rows(16))
+    held_out = write_parquet(tmp_path / "test.parquet", dapo_rows(8, first=16))
+    settings = [f"evaluation.prompts={held_out}", "evaluation.every=1", "evaluation.samples_per_prompt=2"]
+    settings += ["checkpoints.save=false", "optimizer.micro_batch_tokens=512"]
+    loop.train(prepare_run(load_run_config("granite-cpu", settings, prompts=str(training)), tmp_path / "run"))
+    metrics = metrics_in(tmp_path / "run")
+    print(*metrics, (tmp_path / "run/transcripts.jsonl").read_text(), sep="\n")
+    assert len(metrics) == 2 and all(line["logprob_gap"] < 0.4 for line in metrics)
+    assert all(any(line[name] for line in metrics) for name in ("grad_norm", "eval_reward"))
