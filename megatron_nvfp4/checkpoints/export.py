@@ -22,6 +22,7 @@ from megatron_nvfp4.formats import Format
 from megatron_nvfp4.models import plan_model
 from megatron_nvfp4.models.planning import quantized_linears
 from megatron_nvfp4.models.shapes import EXPERT, Linear, ModelShapes
+from megatron_nvfp4.models.support import unshared_outer_scale
 from megatron_nvfp4.packing.modelopt import field_name, model_tensors
 from megatron_nvfp4.packing.pack import pack
 from megatron_nvfp4.recipe import Precision, PrecisionPlan, Recipe, load_recipe
@@ -128,6 +129,8 @@ def _plan(located: Located, recipe: Recipe | None) -> PrecisionPlan:
 def _cautions(plan: PrecisionPlan, shapes: ModelShapes) -> Iterator[str]:
     if any(linear.routed and linear.bias for linear in shapes.linears):
         yield "The experts have biases. They are exported, but the engines' NVFP4 experts take none."
+    if problem := unshared_outer_scale(plan, shapes):
+        yield problem
     for linear, precision in quantized_linears(plan, shapes):
         if precision.format == "nvfp4":
             yield from _nvfp4_cautions(linear, precision)

@@ -22,6 +22,7 @@ from megatron_nvfp4.launch.inputs import Inputs, absolute
 from megatron_nvfp4.launch.job import Job, JobFolder
 from megatron_nvfp4.models import describe_model, plan_model
 from megatron_nvfp4.models.shapes import ModelShapes
+from megatron_nvfp4.models.support import require_syncable
 from megatron_nvfp4.recipe import PrecisionPlan
 from megatron_nvfp4.rl.output.run_folder import RunFolder
 from megatron_nvfp4.rl.setup.config import RunConfig, load_run_config
@@ -155,7 +156,10 @@ def _check_model(config: RunConfig, cluster: Cluster) -> tuple[ModelShapes, Prec
             )
     if config.job.script:  # its layout is in its own flags
         shapes = describe_model(config.model)
-        return shapes, plan_model(config.recipe, shapes)
+        plan = plan_model(config.recipe, shapes)
+        if config.engine.kind != "builtin":
+            require_syncable(plan, shapes)
+        return shapes, plan
     try:
         config.parallel.require_ranks(ranks)
     except InputError as error:

@@ -29,14 +29,8 @@ class Architecture:
 def architecture_of(config: Any, shapes: ModelShapes | None = None) -> Architecture:
     """`config` is the transformers object, so that trainer and sampler see the same defaults."""
     shapes = shapes or describe_model(config.to_dict())
-    require_command("train", shapes.model_type, shapes.family)
+    require_trainable(shapes, config.to_dict())
     training, value = shapes.family.training, shapes.formulas(**config.to_dict()).value
-    for setting, present in training.refused.items():
-        if value(present):
-            raise InputError(
-                f"The model's config has {setting}, which `train` does not reproduce. "
-                "Use a model without it, or your own Megatron script through `run`."
-            )
     return Architecture(
         config=config,
         transformer={field: value(formula) for field, formula in training.settings.items()},
@@ -48,13 +42,36 @@ def architecture_of(config: Any, shapes: ModelShapes | None = None) -> Architect
     )
 
 
+def require_trainable(shapes: ModelShapes, completed: dict[str, Any] | None = None) -> None:
+    """Without the config as transformers `completed` it, this passes over what rests on a default."""
+    require_command("train", shapes.model_type, shapes.family)
+    written = shapes.text_config
+    rope = written.get("rope_parameters") or written.get("rope_scaling")
+    rope = {"rope_type": rope.get("type")} | rope if isinstance(rope, dict) else {}
+    formulas = shapes.formulas(**completed or {"rope_parameters": rope})
+    for setting, formula in shapes.family.training.refused.items():
+        try:
+            present = formulas.value(formula)
+        except InputError:
+            if completed:
+                raise
+            continue
+        if present:
+            raise InputError(
+                f"The model's config has {setting}, which `train` does not reproduce. "
+                "Use a model without it, or your own Megatron script through `run`."
+            )
+
+
 def check_parallelism(shapes: ModelShapes, parallel: Parallelism) -> None:
     """Refuses a layout that does not divide the model. It needs no transformers."""
-    count_of, total = shapes.formulas().count, len(shapes.layer_names)
+    formulas, training = shapes.formulas(), shapes.family.training
+    count_of, total = formulas.count, len(shapes.layer_names)
+    linear_heads = count_of("get('linear_num_key_heads', 0)", least=0)
     needs = [
         (count_of("get('num_key_value_heads', heads)"), "key-value heads", parallel.tensor, "tensor"),
         (count_of("heads"), "attention heads", parallel.tensor, "tensor"),
-        (count_of("get('linear_num_key_heads', 0)", least=0), "linear key heads", parallel.tensor, "tensor"),
+        (linear_heads, "linear key heads", parallel.tensor * parallel.context, "tensor x context"),
         (shapes.experts, "experts", parallel.expert, "expert"),
         (count_of("expert_width"), "columns in an expert", parallel.expert_tensor, "expert_tensor"),
     ]
@@ -73,3 +90,11 @@ def check_parallelism(shapes: ModelShapes, parallel: Parallelism) -> None:
             f"parallel: {layers} of the {total} layers are left for {stages} equal stages. "
             "Change pipeline, virtual_stages, first_stage_layers or last_stage_layers."
         )
+    first = parallel.first_stage_layers or 0
+    starts = [first + stage * layers // (stages or 1) for stage in range(stages + 1)]
+    for start in starts:
+        if 0 < start < total and not formulas.value(training.may_begin_stage, layer=start, mtp=False):
+            raise InputError(
+                f"parallel: layer {start} begins a stage, but reuses an earlier layer's choice of tokens. "
+                "Change pipeline, first_stage_layers or last_stage_layers."
+            )

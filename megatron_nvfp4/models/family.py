@@ -86,6 +86,8 @@ class Training(Section):
     embedding_multiplier: Formula = "1"
     residual_multiplier: Formula = "1"
     logit_divisor: Formula = "1"
+    may_begin_stage: Formula = "True"
+    """False for a `layer` that needs more from the layers before it than their output."""
     group_score_experts: Formula = "2"
     """How many of a group's best experts make its score, where a router chooses groups first."""
     normalizes_weights: Formula = "True"

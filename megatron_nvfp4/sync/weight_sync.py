@@ -12,9 +12,11 @@ import torch
 import torch.distributed as dist
 
 from megatron_nvfp4.engines.base import Engine, LogprobCheck, Manifest
+from megatron_nvfp4.engines.builtin import InProcessEngine
 from megatron_nvfp4.engines.remote import choose
 from megatron_nvfp4.errors import InputError, RunError
 from megatron_nvfp4.models.shapes import ModelSource, describe_model
+from megatron_nvfp4.models.support import require_syncable
 from megatron_nvfp4.packing.buckets import fill_buckets
 from megatron_nvfp4.recipe import PrecisionPlan
 from megatron_nvfp4.sync.collectives import Ranks
@@ -96,6 +98,8 @@ class WeightSync:
         try:
             shapes = ranks.attempt(lambda: describe_model(hf_config))
             shards = ranks.attempt(lambda: shards_to_send(model, plan, shapes))
+            if not all(isinstance(engine, InProcessEngine) for engine in engines):
+                require_syncable(plan, shapes)
             self._holdings = ranks.gather([Holding.of(shard) for shard in shards])
             self._blocks = plan_blocks(self._holdings, plan, shapes)
             self._manifest = Manifest(plan, shapes, fill_buckets(self._blocks, bucket_bytes), device)

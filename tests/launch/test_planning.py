@@ -15,6 +15,7 @@ from megatron_nvfp4.recipe.loading import recipe_from_yaml
 from megatron_nvfp4.rl.setup.config import load_run_config
 from megatron_nvfp4.targets.emit import emit
 from megatron_nvfp4.targets.settings import Request
+from tests.models.configs import small_config
 
 SSH = {"ssh": {"host": "login.invalid", "user": "me"}, "jobs_folder": "/shared/jobs"}
 
@@ -190,3 +191,26 @@ def test_a_dry_run_imports_no_torch_though_it_is_installed():
         "dry_run=True); assert not {'torch', 'transformers'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "script", "message"),
+    [
+        ("nemotron_h", {}, False, "`train` cannot run nemotron_h"),
+        ("qwen3_moe", {"rope_scaling": {"type": "dynamic", "factor": 2}}, False, "changes with the length"),
+        ("deepseek_v3", {}, True, "q_a_proj and .*kv_a_proj_with_mqa one outer scale"),
+        ("qwen3_moe", {"model_type": "mine"}, True, r"where Megatron keeps model\.layers\.0\.extra"),
+    ],
+)
+def test_a_model_that_the_job_cannot_train_or_sync(
+    plan, tmp_path, monkeypatch, family, changes, script, message
+):
+    (tmp_path / "mine.yaml").write_text("extends: qwen3_moe\nblocks: {norms: {tensors: {extra: [hidden]}}}")
+    monkeypatch.setenv("MEGATRON_NVFP4_FAMILIES", str(tmp_path))
+    (model := tmp_path / "model").mkdir()
+    (model / "config.json").write_text(json.dumps(small_config(family, **changes)))
+    for name in ("model.safetensors", "script.py"):
+        (model / name).touch()
+    (recipe := tmp_path / "all.yaml").write_text("extends: nvfp4-rl\nrules: [{precision: nvfp4}]")
+    with pytest.raises(InputError, match=message):
+        plan(f"model={model}", f"recipe={recipe}", *[f"job.script={model / 'script.py'}"] * script)

@@ -27,6 +27,7 @@ weights:
 training:
   settings:
     experimental_attention_variant: "'dsa'"
+    cp_comm_type: "'all_gather'"
     dsa_indexer_n_heads: index_n_heads
     dsa_indexer_head_dim: index_head_dim
     dsa_indexer_topk: index_topk

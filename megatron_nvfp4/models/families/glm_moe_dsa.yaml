@@ -15,6 +15,7 @@ training:
     dsa_indexer_rope_interleaved: true
     dsa_indexer_topk_freq: index_period
     dsa_indexer_skip_topk_offset: get('index_skip_topk_offset', 2)
+  may_begin_stage: has_indexer
   refused:
     indexers in other layers than index_topk_freq gives: >-
       by_layer('has_indexer') != by_layer('has_indexer_by_period')

@@ -4,10 +4,10 @@ from typing import Any
 
 from megatron_nvfp4.errors import InputError, suggest
 from megatron_nvfp4.models import describe_model, plan_model, read_model_config
-from megatron_nvfp4.models.architecture import check_parallelism
-from megatron_nvfp4.models.family import require_command
+from megatron_nvfp4.models.architecture import check_parallelism, require_trainable
 from megatron_nvfp4.models.planning import sharding_problems
 from megatron_nvfp4.models.shapes import ModelShapes
+from megatron_nvfp4.models.support import require_syncable
 from megatron_nvfp4.recipe import PrecisionPlan
 from megatron_nvfp4.recipe.bitwise import require_bitwise_family, require_bitwise_plan
 from megatron_nvfp4.recipe.layer_selection import LayerSelection
@@ -17,8 +17,10 @@ from megatron_nvfp4.rl.setup.config import RunConfig
 def check_layout(config: RunConfig, ranks: int) -> tuple[ModelShapes, PrecisionPlan]:
     """Checks model, recipe and batch sizes against a number of ranks, from config.json alone."""
     shapes = describe_model(_model_config(config) if config.model_overrides else config.model)
-    require_command("train", shapes.model_type, shapes.family)
+    require_trainable(shapes)
     plan = plan_model(config.recipe, shapes)
+    if config.engine.kind != "builtin":
+        require_syncable(plan, shapes)
     check_ranks(config, shapes, plan, ranks)
     return shapes, plan
 

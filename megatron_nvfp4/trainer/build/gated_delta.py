@@ -1,8 +1,8 @@
 """The gated delta layers of Qwen3-Next and Qwen3.5."""
 
+from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
-from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -13,8 +13,6 @@ from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinea
 from megatron.core.transformer import ModuleSpec
 from torch import Tensor, nn
 from torch.nn.functional import rms_norm
-
-from megatron_nvfp4.errors import InputError
 
 
 def with_gated_delta(layer: Any) -> Any:
@@ -37,44 +35,40 @@ class GatedDelta(gated_delta_net.GatedDeltaNet):
     def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
         if not (gated_delta_net.common.HAVE_FLA and torch.cuda.is_available()):
             config = copy(config)
-            config.deterministic_mode, config.gdn_kernel_backend = True, "torch"
+            config.gdn_kernel_backend = "torch"
         # The constructor demands that package even for the code that calls none of it.
         with patch.object(gated_delta_net.common, "HAVE_FLA", True):
             super().__init__(config, *args, **kwargs)
         self.A_log.data = self.A_log.data.float()  # as in engines; Megatron would round its exponential
-        self._lengths: list[int] | None = None
         if self.gdn_backend == "torch":
-            self.use_qk_l2norm = False
-            self.gated_delta_rule = partial(self._rule_by_sequence, self.gated_delta_rule)
+            self.use_qk_l2norm, self.gated_delta_rule = False, _rule_by_sequence
 
-    def forward(self, *args: Any, packed_seq_params: Any = None, **kwargs: Any) -> Any:
-        """Megatron's PyTorch code takes no packed sequences, so its stateful steps get them one by one."""
-        self._lengths = None
-        if packed_seq_params is not None and self.gdn_backend == "torch":
-            if self.cp_size > 1:
-                raise InputError(
-                    "Gated delta layers need flash-linear-attention and a GPU to split packed sequences over "
-                    "context ranks. Install it, or use optimizer.micro_batch_size."
-                )
-            edges = packed_seq_params.cu_seqlens_q_padded
-            self._lengths = (packed_seq_params.cu_seqlens_q if edges is None else edges).diff().tolist()
-            packed_seq_params = None
-        return super().forward(*args, packed_seq_params=packed_seq_params, **kwargs)
-
-    def pre_gated_delta_rule(self, projected: Tensor, batch: int, length: int, *args: Any) -> Any:
+    def pre_gated_delta_rule(
+        self, projected: Tensor, batch: int, length: int, ranks: int, group: Any, edges: Tensor | None = None
+    ) -> Any:
+        """Megatron's PyTorch code takes no packed sequences, so it gets them one by one."""
         prepare = super().pre_gated_delta_rule
-        if self._lengths is None:
-            return prepare(projected, batch, length, *args)
-        parts = [prepare(part, batch, len(part), *args) for part in projected.split(self._lengths)]
+        if self.gdn_backend != "torch":
+            return prepare(projected, batch, length, ranks, group, edges)
+        with patch.object(self.config, "deterministic_mode", True):  # which chooses PyTorch's convolution
+            parts = [
+                prepare(part, batch, len(part), ranks, group) for part in _sequences(projected, edges, 0)
+            ]
         return [torch.cat(pieces, 1) for pieces in zip(*parts, strict=True)]
 
-    def _rule_by_sequence(self, rule: Any, **inputs: Any) -> tuple[Tensor, None]:
-        """Rounds where the sampler does: the step sizes, and not the normalised queries and keys."""
-        query, key, values = inputs["q"].float(), inputs["k"].float(), inputs["v"]
-        query, key = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (query, key))
-        tensors = (query, key, values, inputs["g"], inputs["beta"].to(values.dtype))
-        sequences = zip(*(x.split(self._lengths or x.shape[1], 1) for x in tensors), strict=True)
-        return torch.cat([rule(*sequence)[0] for sequence in sequences], 1).to(values.dtype), None
+
+def _rule_by_sequence(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, cu_seqlens: Tensor | None, **_: Any
+) -> tuple[Tensor, None]:
+    """Rounds where the sampler does: the step sizes, and not the normalised queries and keys."""
+    q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q.float(), k.float()))
+    sequences = zip(*(_sequences(x, cu_seqlens, 1) for x in (q, k, v, g, beta.to(v.dtype))), strict=True)
+    outputs = [gated_delta_net.torch_chunk_gated_delta_rule(*sequence)[0] for sequence in sequences]
+    return torch.cat(outputs, 1).to(v.dtype), None
+
+
+def _sequences(tensor: Tensor, edges: Tensor | None, dim: int) -> Sequence[Tensor]:
+    return [tensor] if edges is None else tensor.split(edges.diff().tolist(), dim)
 
 
 class _OutputNorm(nn.Module):

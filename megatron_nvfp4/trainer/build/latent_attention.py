@@ -59,6 +59,13 @@ class LatentAttention(MLASelfAttention):
         if not te.HAVE_TE and self.config.tensor_model_parallel_size > 1:
             self.linear_kv_down_proj.register_forward_hook(_own_tokens_whole)
 
+    def _run_core_attention(
+        self, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Megatron pads packed values to the queries' width, which would cut wider ones short."""
+        run = self.core_attention if value.shape[-1] > query.shape[-1] else super()._run_core_attention
+        return run(query, key, value, *args, **kwargs)
+
     def _resolve_qk_norm_config(self, submodules: Any) -> dict[str, Any]:
         """The spec as it stands. Megatron would give a full-rank query a norm that DeepSeek has not."""
         return vars(submodules)
