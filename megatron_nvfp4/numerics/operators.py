@@ -94,7 +94,8 @@ def quantize_rows(
     """Quantizes `x`, or `swiglu(x, probs)`. `amax` has an entry for each equal run of rows.
 
     Returns codes, scales, each row's amax (if NVFP4 was given none) and code times block scale in
-    BF16 (if asked for). What is not made comes back empty.
+    BF16 (if asked for), with the columns in the order that this device's `packed_product` reads.
+    What is not made comes back empty.
     """
     shape = x.shape[0], x.shape[1] // (1 if probs is None else 2)
     found = x.new_empty(shape[0] if amax is None and fmt != "mxfp8" else 0, dtype=torch.float32)

@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import contextmanager
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -19,9 +20,11 @@ def gpu_kernels(major):
     """Sends the operators' CPU calls to the GPU back end."""
     kernel = operators._kernel
     kernel("gpu", "product")
-    properties = mock.Mock(major=major, multi_processor_count=2)
+    properties = SimpleNamespace(name="absent", major=major, multi_processor_count=2)
     hardware = sys.modules[f"{GPU}.hardware"].hardware
+    tilings = sys.modules[f"{GPU}.tilings"].tilings
     hardware.cache_clear()
+    tilings.cache_clear()
     with (
         mock.patch(f"{GPU}.products._compiled", set()),
         mock.patch.object(operators, "_kernel", lambda _, name: kernel("gpu", name)),
@@ -29,6 +32,7 @@ def gpu_kernels(major):
     ):
         yield
     hardware.cache_clear()
+    tilings.cache_clear()
 
 
 @contextmanager

@@ -16,13 +16,18 @@ from tests.numerics.cases import NUMERICS, WEIGHTS, make_block, make_weights, re
 RECIPE = NUMERICS["nvfp4-rl"]
 EVERY_NUMERICS = pytest.mark.parametrize("numerics", NUMERICS.values(), ids=NUMERICS)
 # On a GPU, each takes another kernel or tiling.
-ROUTINGS = {"few": [3, 0, 17, 1], "some": [70, 9], "many": [0, 7, 770]}
+ROUTINGS = {"few": [3, 0, 17, 1], "some": [70, 9], "many": [0, 7, 1930]}
 
 
 @EVERY_NUMERICS
 @pytest.mark.parametrize("routing", ROUTINGS.values(), ids=ROUTINGS)
 def test_output_and_gradients_equal_autograds(numerics, routing, device):
     check_linear(numerics, routing, 72, 96, device)
+
+
+@pytest.mark.parametrize("routing", [[0, 0, 1, 0], [130], *ROUTINGS.values()], ids=str)
+def test_widths_whose_columns_a_gpu_interleaves(routing, device):
+    check_linear(RECIPE, routing, 72, 192, device)
 
 
 @pytest.mark.parametrize("name", ["nvfp4-rl", "w4a16", "mxfp8", "bf16"])

@@ -11,6 +11,7 @@ from megatron_nvfp4.numerics import MXFP8, QuantizedTensor, quantize
 from megatron_nvfp4.numerics.experts import expert_block, packed_expert_block, weighted_swiglu
 from megatron_nvfp4.numerics.linear import grouped_linear, packed_linear
 from megatron_nvfp4.numerics.quantizer import quantize_experts
+from megatron_nvfp4.numerics.routing import routed_experts
 from tests.numerics.by_autograd import check_linear
 from tests.numerics.cases import (
     NUMERICS,
@@ -33,11 +34,32 @@ def test_a_tokens_bits_do_not_depend_on_the_kernel_that_its_batch_selects(name):
     x = x * torch.randn_like(x).exp()  # Sums over a wide range of scales must round.
     trained = expert_block(x, fc1, fc2, counts, probs, numerics, numerics)
     held = [quantize_experts(w, numerics.weights) if numerics.weights else torch.stack(w) for w in (fc1, fc2)]
-    for rows in (1, 24, 500):
+    for rows in (1, 24, 90, 1200):
         counts, fmt = torch.tensor([0, rows], device="cuda"), numerics.activations
         assert same_bits(
             packed_expert_block(x[-rows:], *held, counts, probs[-rows:], fmt, fmt), trained[-rows:]
         )
+
+
+@pytest.mark.parametrize("name", ["nvfp4-rl", "w4a16", "mxfp8"])
+def test_a_full_gpu_gives_a_token_the_same_bits_every_time(name):
+    """A race between the tensor cores and the widening of weights shows only under load."""
+    numerics = NUMERICS[name]
+    weights = [
+        quantize_experts(make_weights(2, *shape, "cuda") * 64, numerics.weights)
+        for shape in ((1536, 2048), (2048, 768))
+    ]
+    x = torch.randn(12000, 2048, device="cuda").bfloat16()
+    probs, chosen = torch.rand(len(x), 128, device="cuda").topk(8)
+
+    def first(tokens):
+        return routed_experts(
+            x[:tokens], chosen[:tokens], probs[:tokens], *weights, *[numerics.activations] * 2
+        )
+
+    widened = first(len(x))
+    for tokens in (1, 4, 64, 512, 8192) * 10:
+        assert same_bits(first(tokens), widened[:tokens]), tokens
 
 
 @pytest.mark.parametrize(("outputs", "inputs"), [(2880, 2880), (512, 7168)])

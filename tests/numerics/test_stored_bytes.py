@@ -37,7 +37,7 @@ def test_every_byte_in_every_decoder(fmt, code, scale, value_of, device):
     amax = torch.full((1,), float(fmt.ceiling), device=device) if fmt.has_outer_scale else None
     weights = QuantizedTensor(codes, scales, amax, fmt)
     decoded = [reference.dequantize(codes[0], scales[0], amax, fmt)[:, 0], weights.dequantize()[0, :, 0]]
-    for rows in (1, 20, 300):  # on a GPU, each takes another kernel or tiling
+    for rows in (1, 20, 300, 700):  # on a GPU, each takes another kernel or tiling
         first_column = torch.eye(32, dtype=torch.bfloat16, device=device)[[0] * rows]
         decoded.append(packed_linear(first_column, weights, torch.tensor([rows], device=device), None)[0])
 

@@ -64,6 +64,7 @@ def quick_interpreter_run():
         "test_quantize.py::test_hard_rows_do_not_disturb_each_other",
         "test_quantize.py::test_near_ties_follow_the_exact_error_where_the_fast_one_differs[cpu-mae]",
         "test_linear.py::test_output_and_gradients_equal_autograds[cpu-few-nvfp4-rl]",
+        "test_linear.py::test_widths_whose_columns_a_gpu_interleaves[cpu-[0, 0, 1, 0]]",
         "test_routing.py::test_each_token_gets_its_own_experts[cpu-nvfp4-rl]",
         "test_stored_bytes.py",
         "test_linear.py::test_swiglu_equals_autograds[cpu-24]",
@@ -112,7 +113,7 @@ def test_token_counts_cause_no_recompiling():
     with compiling(90) as kernels:
         forward_and_backward([2, 3])
         first = set(kernels)
-        for routing in ([1, 0], [0, 0], [16, 16], [100, 1], [0, 1025]):
+        for routing in ([1, 0], [0, 0], [16, 16], [100, 1], [0, 1325]):
             forward_and_backward(routing)
     assert set(kernels) == first
 
@@ -124,7 +125,7 @@ def test_every_recipe_compiles_once(numerics, capability):
     with compiling(capability) as kernels:
         train(numerics, [2, 3])
         first = set(kernels)
-        for routing in ([1, 0], [16, 16], [0, 1025]):
+        for routing in ([1, 0], [16, 16], [0, 1325]):
             train(numerics, routing)
     check(kernels, capability)
     assert set(kernels) == first

@@ -42,9 +42,9 @@ def _tiles(rows: int, width: int, tiling: Tiling) -> int:
 @triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["bias"])
 def _dense_product(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, rows: tl.tensor,
-    WIDTH: tl.constexpr, LENGTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    width: tl.tensor, LENGTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    across = tl.cdiv(width, COLUMNS)
     top, inside = tl.program_id(0) // (_BAND * across) * _BAND, tl.program_id(0) % (_BAND * across)
     height = tl.minimum(tl.cdiv(rows, ROWS) - top, _BAND)
     row = (top + inside % height) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -52,12 +52,12 @@ def _dense_product(
     depth = tl.arange(0, DEPTH)
     # Lines past an edge repeat the last one, and are never stored.
     left = x + tl.minimum(row, rows - 1).to(tl.int64) * LENGTH + depth[None, :]
-    right = weight + tl.minimum(column, WIDTH - 1).to(tl.int64) * LENGTH + depth[:, None]
+    right = weight + tl.minimum(column, width - 1).to(tl.int64) * LENGTH + depth[:, None]
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for start in range(0, LENGTH, DEPTH):
         wanted = (start + depth < LENGTH) | (LENGTH % DEPTH == 0)
         a, b = tl.load(left + start, wanted[None, :], 0.0), tl.load(right + start, wanted[:, None], 0.0)
         total = tl.dot(a, b, total)
     if bias is not None:
-        total += tl.load(bias + column, column < WIDTH).to(tl.float32)
-    tl.store(out + row.to(tl.int64) * WIDTH + column, total, (row < rows) & (column < WIDTH))
+        total += tl.load(bias + column, column < width).to(tl.float32)
+    tl.store(out + row.to(tl.int64) * width + column, total, (row < rows) & (column < width))

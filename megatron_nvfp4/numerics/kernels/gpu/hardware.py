@@ -22,6 +22,16 @@ def starts_early(x: Tensor) -> bool:
 
 
 @triton.jit
+def await_products() -> None:
+    """After a `tl.dot` in a loop, if its left operand is in registers.
+
+    On Hopper, Triton 3.6 lets the next round overwrite them while the tensor cores may still read them.
+    """
+    if tl.target_info.cuda_capability_geq(9) and not tl.target_info.cuda_capability_geq(10):
+        tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0; // $0", "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
 def await_inputs() -> None:
     if tl.target_info.cuda_capability_geq(9):
         gdc_wait()

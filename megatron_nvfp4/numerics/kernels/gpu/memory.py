@@ -32,28 +32,25 @@ def locate(matrices: list[Tensor]) -> tuple[list[Tensor], tuple[int, ...]]:
 
 
 def address_table(addresses: tuple[int, ...], like: Tensor, origin: int = 0, shift: int = 0) -> Tensor | None:
-    """`(address - origin) >> shift` for each, on `like`'s device; None for a single address.
-
-    They travel as kernel arguments, which needs no copy from the host and is safe in a CUDA graph.
-    """
+    """`(address - origin) >> shift` for each, on `like`'s device; None for a single address."""
     if len(addresses) == 1:
         return None
-    if not like.is_cuda or torch.cuda.is_current_stream_capturing():  # a graph would outlive a kept table
-        return _table.__wrapped__(addresses, origin, shift, like.device, None)
-    return _table(addresses, origin, shift, like.device, torch.cuda.current_stream())
-
-
-@lru_cache(maxsize=4096)
-def _table(
-    addresses: tuple[int, ...], origin: int, shift: int, device: torch.device, _stream: object
-) -> Tensor:
-    """Parameters stay where they are, and a launch with so many arguments is slow on the host."""
-    table = torch.empty(len(addresses), dtype=torch.int64, device=device)
+    if like.is_cuda and not torch.cuda.is_current_stream_capturing():
+        return _kept_table(addresses, origin, shift, torch.cuda.current_stream())
+    # A graph would outlive a kept table, so there they travel as kernel arguments.
+    table = like.new_empty(len(addresses), dtype=torch.int64)
     for first in range(0, len(addresses), _ADDRESSES_A_LAUNCH):
         _write_addresses[(1,)](
             table, first, origin, shift, addresses[first : first + _ADDRESSES_A_LAUNCH], num_warps=1
         )
     return table
+
+
+@lru_cache(maxsize=4096)
+def _kept_table(addresses: tuple[int, ...], origin: int, shift: int, stream: torch.cuda.Stream) -> Tensor:
+    """Parameters stay where they are, so one copy from the host serves a whole run."""
+    table = torch.tensor([(address - origin) >> shift for address in addresses], device="cpu").pin_memory()
+    return table.to(stream.device, non_blocking=True)
 
 
 @triton.jit(do_not_specialize=["origin", "shift"])

@@ -120,6 +120,13 @@ def e2m1_pair(word: tl.tensor, index: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def e2m1_apart(word: tl.tensor, index: tl.constexpr) -> tl.tensor:
+    """`e2m1_pair` of nibbles `index` and `index + 4`, which takes fewer instructions."""
+    nibbles = (word >> index // 2 * 8) & (0x000F000F << index % 2 * 4)
+    return (nibbles * (0x1040 >> index % 2 * 4)) & 0x81C081C0
+
+
+@triton.jit
 def e4m3_pair(word: tl.tensor, index: tl.tensor) -> tl.tensor:
     """The two E4M3 values in half `index` of a word."""
     both = pick_bytes(word, tl.zeros_like(word), 0x4140 + index * 0x0202)

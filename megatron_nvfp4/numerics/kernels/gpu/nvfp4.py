@@ -6,6 +6,7 @@ import triton.language as tl
 from megatron_nvfp4.numerics.kernels.gpu import minifloat
 from megatron_nvfp4.numerics.kernels.gpu.activation import activate
 from megatron_nvfp4.numerics.kernels.gpu.hardware import await_inputs
+from megatron_nvfp4.numerics.kernels.gpu.interleaved import store_interleaved
 from megatron_nvfp4.numerics.kernels.gpu.memory import matrix_at
 from megatron_nvfp4.numerics.kernels.gpu.nvfp4_block import encode_block
 
@@ -72,7 +73,9 @@ def quantize_nvfp4(
     tl.store(codes.to(tl.pointer_type(tl.uint64)) + block, both, inside)
     scale = minifloat.e4m3_byte(scale)
     tl.store(scales + block, scale.to(tl.uint8), inside)
-    if products is not None:
+    if products is not None and BLOCKS % 4 == 0:
+        store_interleaved(products, block, low, high, minifloat.scale_pair(scale), inside)
+    elif products is not None:
         at = products.to(tl.pointer_type(tl.uint32)) + block[:, None] * 8 + tl.arange(0, 4)[None, :]
         tl.store(at, _product_pairs(low, scale), inside[:, None])
         tl.store(at + 4, _product_pairs(high, scale), inside[:, None])

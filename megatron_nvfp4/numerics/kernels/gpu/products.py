@@ -6,15 +6,15 @@ from torch import Tensor
 from megatron_nvfp4.formats import NVFP4, Format
 from megatron_nvfp4.numerics.kernels import gathered
 from megatron_nvfp4.numerics.kernels.gpu.dequantize import widen
+from megatron_nvfp4.numerics.kernels.gpu.interleaved import interleaves, widen_interleaved
 from megatron_nvfp4.numerics.kernels.gpu.narrow_product import narrow_product
 from megatron_nvfp4.numerics.kernels.gpu.outer_product import outer_product
 from megatron_nvfp4.numerics.kernels.gpu.outer_scales import scale_settings
-from megatron_nvfp4.numerics.kernels.gpu.tiles import Tiling
+from megatron_nvfp4.numerics.kernels.gpu.tilings import NARROW, tilings
 from megatron_nvfp4.numerics.kernels.gpu.wide_product import wide_product
 
-# The narrow kernel's tilings, by the most rows that the average expert may have. Beyond them it
-# pays to widen the weights once, in memory.
-_NARROW_TILINGS = {14: Tiling(16, 64, 256, warps=4, stages=3), 256: Tiling(64, 128, 128, warps=4, stages=3)}
+# A taller tile comes faster through the copy engine, which cannot gather.
+_TALLEST_GATHERED = 16
 _compiled: set[tuple[object, ...]] = set()
 
 
@@ -41,40 +41,29 @@ def packed_product(
     counts, settings = _beside(counts, x), scale_settings(x_format, fmt)
     if x.dtype == torch.float16 and not isinstance(fmt, NVFP4):
         x = x.float()  # MXFP8's scales reach outside FP16's range.
-    tilings = _NARROW_TILINGS if x.dtype == torch.bfloat16 and x.shape[1] % 32 == 0 else {}
+    jobs = NARROW if x.dtype == torch.bfloat16 and x.shape[1] % 32 == 0 else {}
+    interleaved = interleaves(x_format, x.shape[1])
 
-    def multiply(
-        x: Tensor, sources: Tensor | None, counts: Tensor, experts: int, tiling: Tiling | None
-    ) -> Tensor:
-        packed = codes[:experts], scales[:experts]
-        if tiling:
-            return narrow_product(
-                x, x_amax, sources, *packed, amax, fmt, counts, bias, dtype, settings, tiling
-            )
-        x, row_amax = gathered(x, x_amax, sources)
-        return wide_product(
-            x, [widen(*packed, None, fmt, x.dtype)], counts, bias, True, dtype, row_amax, amax, settings
-        )
+    def multiply(x: Tensor, sources: Tensor | None, counts: Tensor, experts: int, job: str) -> Tensor:
+        packed, tiling, row_amax = (codes[:experts], scales[:experts]), tilings(x.device)[job], x_amax
+        if tiling.rows > _TALLEST_GATHERED:
+            (x, row_amax), sources = gathered(x, x_amax, sources), None
+        if job in jobs:
+            operands = x, row_amax, sources, *packed, amax
+            return narrow_product(*operands, fmt, counts, bias, dtype, settings, tiling, interleaved)
+        weights = widen_interleaved(*packed) if interleaved else widen(*packed, None, fmt, x.dtype)
+        return wide_product(x, [weights], counts, bias, True, dtype, row_amax, amax, settings)
 
     # The first call runs one row through every kernel, so that no later token count waits for the compiler.
-    kind = (
-        x.device,
-        codes.shape,
-        x_format,
-        fmt,
-        counts.dtype,
-        bias is not None and bias.dtype,
-        dtype,
-        sources is None,
-    )
-    if len(x) and kind not in _compiled:
+    kind = x.device, codes.shape, x_format, fmt, counts.dtype, bias is not None and bias.dtype, dtype
+    if len(x) and (kind, sources is None) not in _compiled:
         one_row = (torch.arange(len(counts), device=x.device) == 0).to(counts.dtype)
-        for tiling in (*tilings.values(), None):
-            multiply(x[:1], None if sources is None else sources.new_zeros(1), one_row, 1, tiling)
-        _compiled.add(kind)
+        for job in (*jobs, "wide"):
+            multiply(x[:1], None if sources is None else sources.new_zeros(1), one_row, 1, job)
+        _compiled.add((kind, sources is None))
     rows = len(x if sources is None else sources)
-    chosen = next((tiling for most, tiling in tilings.items() if rows <= most * len(counts)), None)
-    return multiply(x, sources, counts, len(counts), chosen)
+    job = next((job for job, most in jobs.items() if rows <= most * len(codes)), "wide")
+    return multiply(x, sources, counts, len(counts), job)
 
 
 def packed_input_gradient(

@@ -12,6 +12,7 @@ from megatron_nvfp4.numerics.kernels.gpu.activation import swiglu
 from megatron_nvfp4.numerics.kernels.gpu.amax import row_amax
 from megatron_nvfp4.numerics.kernels.gpu.dequantize import widen
 from megatron_nvfp4.numerics.kernels.gpu.hardware import starts_early
+from megatron_nvfp4.numerics.kernels.gpu.interleaved import interleaves, widen_interleaved
 from megatron_nvfp4.numerics.kernels.gpu.memory import address_table, locate, optional_dense
 from megatron_nvfp4.numerics.kernels.gpu.mxfp8 import quantize_mxfp8
 from megatron_nvfp4.numerics.kernels.gpu.nvfp4 import quantize_nvfp4
@@ -39,12 +40,11 @@ def quantize_rows(
         amax = amax.repeat_interleave(rows // amax.numel())
     if _tiled(fmt):
         codes, scales = _by_reference(x, amax, fmt)
-        return (
-            codes,
-            scales,
-            found,
-            widen(codes, scales, None, fmt, products.dtype) if with_products else products,
-        )
+        if with_products and interleaves(fmt, width):
+            products = widen_interleaved(codes, scales)
+        elif with_products:
+            products = widen(codes, scales, None, fmt, products.dtype)
+        return codes, scales, found, products
 
     codes, scales = empty_packed(x, shape, fmt)
     outputs = codes, scales, products if with_products else None
@@ -85,6 +85,8 @@ def _launch(
 ) -> None:
     matrices, addresses = locate(matrices)
     rows, blocks = outputs[1].shape[-2:]
+    if probs is None and outputs[2] is None and not (find_amax or amax_stride):
+        rows, blocks = rows * blocks, 1  # rows do not matter, so one kernel serves every width
     operands = matrices[0], address_table(addresses, matrices[0]), optional_dense(probs), *outputs, rows
     # A fused multiply-add would round once where the definition rounds twice.
     if isinstance(fmt, MXFP8):

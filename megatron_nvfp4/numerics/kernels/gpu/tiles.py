@@ -29,30 +29,32 @@ def tile_table(counts: Tensor, experts: int, rows: int, tile_rows: int) -> Tenso
     table = counts.new_empty(busy + (rows - busy) // tile_rows, 4, dtype=torch.int32)
     # Only debug builds keep their assertions.
     _tile_table[(len(table),)](
-        counts, table, experts, rows, len(counts), tile_rows,
+        counts, table, experts, rows, len(counts), tile_rows, 1 << (len(counts) - 1).bit_length(),
         num_warps=1, debug=True, sanitize_overflow=False, launch_pdl=starts_early(table),
     )  # fmt: skip
     return table
 
 
-@triton.jit(do_not_specialize=["experts", "rows"], do_not_specialize_on_alignment=["counts"])
+@triton.jit(
+    do_not_specialize=["experts", "rows", "entries", "tile_rows"], do_not_specialize_on_alignment=["counts"]
+)
 def _tile_table(
     counts: tl.tensor, table: tl.tensor, experts: tl.tensor, rows: tl.tensor,
-    COUNTS: tl.constexpr, TILE_ROWS: tl.constexpr,
+    entries: tl.tensor, tile_rows: tl.tensor, LANES: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
-    expert = tl.arange(0, triton.next_power_of_2(COUNTS))
-    sizes = tl.load(counts + expert, expert < COUNTS, 0).to(tl.int32)
+    expert = tl.arange(0, LANES)
+    sizes = tl.load(counts + expert, expert < entries, 0).to(tl.int32)
     tl.device_assert(
         (tl.sum(sizes) == rows) & (sizes >= 0), "The experts' row counts must add up to the input's."
     )
     sizes = tl.where(expert < experts, sizes, 0)
     tile = tl.program_id(0)
-    tiles = (sizes + (TILE_ROWS - 1)) // TILE_ROWS
+    tiles = (sizes + (tile_rows - 1)) // tile_rows
     ends = tl.cumsum(tiles, 0)
     before = ends <= tile
     line = table + 4 * tile
     tl.store(line, tl.sum(before.to(tl.int32)))
-    tl.store(line + 1, tile * TILE_ROWS + tl.sum(tl.where(before, sizes - tiles * TILE_ROWS, 0)))
+    tl.store(line + 1, tile * tile_rows + tl.sum(tl.where(before, sizes - tiles * tile_rows, 0)))
     tl.store(line + 2, tl.sum(tl.where(ends - tiles <= tile, sizes, 0)))
     tl.store(line + 3, tl.sum(tiles))

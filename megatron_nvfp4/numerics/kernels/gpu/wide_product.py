@@ -14,15 +14,11 @@ from megatron_nvfp4.numerics.kernels.gpu.hardware import hardware
 from megatron_nvfp4.numerics.kernels.gpu.memory import address_table, dense, locate, optional_dense
 from megatron_nvfp4.numerics.kernels.gpu.outer_scales import apply_outer_scales
 from megatron_nvfp4.numerics.kernels.gpu.tiles import Tiling, tile_table
+from megatron_nvfp4.numerics.kernels.gpu.tilings import tilings
 
 
 def choose_tiling(device: torch.device, *types: torch.dtype) -> Tiling:
-    """Tuned on an H100. The others are sized to fit any GPU's shared memory."""
-    if torch.float32 in types:
-        return Tiling(64, 64, 32, warps=4, stages=3)
-    if hardware(device)[0] == 9:
-        return Tiling(128, 256, 64, warps=8, stages=4)
-    return Tiling(128, 128, 64, warps=4, stages=2)
+    return Tiling(64, 64, 32, warps=4, stages=3) if torch.float32 in types else tilings(device)["wide"]
 
 
 def wide_product(

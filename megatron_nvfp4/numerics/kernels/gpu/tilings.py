@@ -1,0 +1,49 @@
+"""The tilings of the experts' products: an H100's, or those that `megatron-nvfp4 tune` found for this GPU."""
+
+import json
+import os
+import re
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from megatron_nvfp4.errors import InputError
+from megatron_nvfp4.numerics.kernels.gpu.hardware import hardware
+from megatron_nvfp4.numerics.kernels.gpu.tiles import Tiling
+
+VERSION = 1
+# The narrow kernel's jobs, by the most rows that the average expert may have. Beyond them it pays to
+# widen the weights once, in memory.
+NARROW = {"token": 0.25, "decode": 12, "batch": 48, "prefill": 640}
+_DEFAULTS = {
+    "token": Tiling(16, 64, 256, warps=4, stages=3),
+    "decode": Tiling(16, 128, 128, warps=4, stages=4),
+    "batch": Tiling(64, 128, 128, warps=4, stages=3),
+    "prefill": Tiling(128, 128, 64, warps=4, stages=4),
+    "wide": Tiling(128, 128, 64, warps=4, stages=2),
+}
+_HOPPER = {"wide": Tiling(128, 256, 64, warps=8, stages=4)}
+
+
+@cache
+def tilings(device: torch.device) -> dict[str, Tiling]:
+    """The defaults fit any GPU's shared memory."""
+    return _DEFAULTS | (_HOPPER if hardware(device)[0] == 9 else {}) | _tuned(tuned_file(device))
+
+
+def tuned_file(device: torch.device) -> Path:
+    name = re.sub(r"\W+", "-", str(torch.cuda.get_device_properties(device).name))
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "megatron_nvfp4", f"{name}.json")
+
+
+def _tuned(file: Path) -> dict[str, Tiling]:
+    try:
+        stored = json.loads(file.read_bytes())
+        if stored["version"] != VERSION:
+            raise ValueError(f"it has version {stored['version']}")
+        return {job: Tiling(*map(int, stored["tilings"][job])) for job in _DEFAULTS}
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"Cannot read the tilings in {file}: {error!r}. Delete the file.") from None
