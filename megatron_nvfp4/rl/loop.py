@@ -85,6 +85,14 @@ class Loop:
             self.display.warn(caution)
         self._rewards = RewardPool(run.reward, config.scoring)  # it forks, so before there is a model
         self._transcripts: list[dict[str, Any]] = []
+        try:
+            self._build(quiet)
+        except BaseException:
+            self._rewards.close()  # its processes share the lock on the run's folder
+            raise
+
+    def _build(self, quiet: bool) -> None:
+        run, config = self.run, self.run.config
         chunks = policies.unfilled_policy(run, quiet)
         if run.own_checkpoint is None:
             policies.fill_starting_weights(chunks, run, self.display)

@@ -11,6 +11,7 @@ from sympy import Expr, Float, Rational
 
 _THINKING = re.compile(r"<(/?)think(?:ing)?>|\[(/?)THINK\]", re.IGNORECASE)
 _ANSWER_LINE = re.compile(r"[#* ]*(?:final )?answer[* ]*:(.*\w.*)", re.IGNORECASE)
+_RESTATED_QUESTION = re.compile(r"answer (?:to|for) (?:(?!\\boxed|\. ).){1,200}? is\b", re.IGNORECASE)
 _EXPONENT_FORM = re.compile(r"(?<![\w.])([0-9]+\.?[0-9]*|\.[0-9]+)[eE][-+]?[0-9]{1,3}(?![\w^]|\.[0-9])")
 _DECIMALS, _SIGNIFICANT_DIGITS, _PRECISION = 6, 4, 15
 _MOST_ZEROS = 1000
@@ -24,6 +25,7 @@ def same_answer(response: str, label: str, truncated: bool = False) -> float:
         stated = line[1].strip("*. ")
         is_bare_latex = re.search(r"[\\^]", stated) and not re.search(r"\$|\\boxed|\\[(\[]", stated)
         answer = f"${stated}$" if is_bare_latex or stated == label.strip() else line[0]
+    answer = _RESTATED_QUESTION.sub("answer is", answer)  # or its first number would be taken
     if _is_echo(answer, label):
         return 1.0
     label = _in_decimals(" ".join(label.split()))

@@ -34,8 +34,12 @@ class PromptsTask:
     ) -> None:
         self.tokenizer, self._seed = tokenizer, seed
         kept: dict[Prompt, Problem] = {}
+        encoded: dict[str, list[int]] = {}
         for prompt in dict.fromkeys(prompts):
-            tokens = tokenizer.encode(prompt)
+            # Rows that repeat a prompt may still differ in an index.
+            if (key := repr((prompt.messages, prompt.tools, prompt.template_options))) not in encoded:
+                encoded[key] = tokenizer.encode(prompt)
+            tokens = encoded[key]
             if skip_long and len(tokens) > max_tokens:
                 continue
             if not 0 < len(tokens) <= max_tokens:
@@ -54,8 +58,8 @@ class PromptsTask:
                 f"All prompts from {prompts[0].place} on are too long. Raise rollout.max_prompt_tokens."
             )
         self.problems = [kept[prompt] for prompt in prompts if prompt in kept]
-        self.distinct = list(kept.values())
-        self.longest = max(len(problem.tokens) for problem in self.distinct)
+        self.distinct_prompts = [tokens for tokens in encoded.values() if len(tokens) <= max_tokens]
+        self.longest = max(map(len, self.distinct_prompts))
         if skipped := len(prompts) - len(self.problems):
             _logger.warning(
                 "Leaving out %d of %d prompts, which pass %d tokens.", skipped, len(prompts), max_tokens

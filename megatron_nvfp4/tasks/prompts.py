@@ -1,5 +1,6 @@
 """Finds the prompt and the label in each row. DAPO's and verl's layouts need no settings."""
 
+import hashlib
 import json
 import math
 import os
@@ -50,7 +51,7 @@ def read_prompts(
 ) -> list[Prompt]:
     """Equal rows share one object: DAPO-Math-17k repeats each of its own a hundred times."""
     settings, prompts = settings or Data(), []
-    known: dict[tuple[str, str], Prompt] = {}
+    known: dict[bytes, Prompt] = {}
     for place, row in read_rows(
         os.fspath(source), settings.subset, [settings.split] if settings.split else splits
     ):
@@ -58,7 +59,7 @@ def read_prompts(
             _required(row, [settings.prompt_column], "prompt", place),
             _label(row, settings, place),
         )
-        if (key := (repr(row), label)) not in known:
+        if (key := hashlib.sha256(repr((row, label)).encode()).digest()) not in known:
             messages = _messages(prompt, place)
             tools = _structure(row, settings.tools_column, list, place)
             options = _structure(row, _OPTIONS, dict, place) or {}

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from megatron_nvfp4 import InputError, RunError
 from megatron_nvfp4.rl.learner.optimizer import Trainer
+from megatron_nvfp4.rl.output.run_folder import RunFolder
 from megatron_nvfp4.sampler.engine import BuiltInSampler
 from megatron_nvfp4.sync import export_checkpoint
 from tests.support.ranks import run_on_ranks
@@ -79,13 +80,28 @@ def test_with_no_whole_checkpoint_nothing_is_touched(out, tmp_path):
     for checkpoint in out.glob("checkpoints/iter_*"):
         damage(checkpoint, "*.distcp", zero_4_kb)
     before = {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
-    with pytest.raises(InputError, match=r"(?s)differs from what was saved.*No whole checkpoint"):
+    with pytest.raises(InputError, match=r"(?s)differs from what was saved.*No whole checkpoint") as refusal:
         train(out, *SETTINGS, resume=True)
     assert before == {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
+    with RunFolder(out).locked():  # though `refusal` keeps the failed run's objects alive
+        assert refusal.value
     with pytest.raises(InputError, match="differs from what was saved"):
         export_checkpoint(out, tmp_path / "export", "nvfp4-rl")
     with pytest.raises(InputError, match="differs from what was saved"):
         train(tmp_path / "next", f"load={out}")
+
+
+@pytest.mark.parametrize(
+    ("pattern", "harm"), [("metadata.json", empty), ("*.distcp", halve), (".metadata", empty)]
+)
+def test_a_damaged_checkpoint_without_digests_is_named_by_load_and_export(out, tmp_path, pattern, harm):
+    (out / NEWEST / "digests.json").unlink()
+    damage(out / NEWEST, pattern, harm)
+    with pytest.raises(InputError, match=r"iter_0000002.* \w+ \w+"):
+        train(tmp_path / "next", f"load={out}")
+    if pattern != "metadata.json":  # which export does not read
+        with pytest.raises(InputError, match=r"iter_0000002.* \w+ \w+"):
+            export_checkpoint(out, tmp_path / "export", "nvfp4-rl")
 
 
 @pytest.mark.parametrize("marker", [None, b"", b"\0\0", b"7"])

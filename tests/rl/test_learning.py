@@ -44,9 +44,9 @@ def test_granite_takes_two_steps_within_20_gb(tmp_path):
 
 
 @pytest.mark.slow
-def test_granite_learns_from_parquet_in_dapo_s_layout_and_is_evaluated(tmp_path):
-    training = write_parquet(tmp_path / "train.parquet", dapo_rows(16))
-    held_out = write_parquet(tmp_path / "test.parquet", dapo_rows(8, first=16))
+def test_granite_takes_steps_on_parquet_in_dapo_s_layout_with_evaluation(tmp_path):
+    training = write_parquet(tmp_path / "train.parquet", dapo_rows(16)[1::2])
+    held_out = write_parquet(tmp_path / "test.parquet", dapo_rows(16)[::2])
     settings = [f"evaluation.prompts={held_out}", "evaluation.every=1", "evaluation.samples_per_prompt=2"]
     settings += ["checkpoints.save=false", "optimizer.micro_batch_tokens=512"]
     loop.train(prepare_run(load_run_config("granite-cpu", settings, prompts=str(training)), tmp_path / "run"))

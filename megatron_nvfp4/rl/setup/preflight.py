@@ -204,7 +204,7 @@ def cautions(run: Run) -> Iterator[str]:
         yield "evaluation.prompts is not set, so nothing is evaluated."
     if run.held_out is not None and isinstance(run.task, PromptsTask):
         held_out = {tuple(problem.tokens) for problem in run.held_out.problems}
-        if seen := held_out.intersection(tuple(problem.tokens) for problem in run.task.distinct):
+        if seen := held_out.intersection(map(tuple, run.task.distinct_prompts)):
             yield f"{len(seen)} of the {len(held_out)} evaluation prompts are training prompts too."
     clips = config.objective.clip_low, config.objective.clip_high
     if config.optimizer.updates_per_step == 1 and clips != (Objective().clip_low, Objective().clip_high):
