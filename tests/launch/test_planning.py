@@ -206,12 +206,14 @@ def test_a_model_that_the_job_cannot_train_or_sync(
     plan, tmp_path, monkeypatch, family, changes, script, message
 ):
     (families := tmp_path / "families").mkdir()
-    (families / "mine.yaml").write_text("extends: qwen3_moe\nblocks: {norms: {tensors: {extra: [hidden]}}}")
+    (families / "mine.yaml").write_text("extends: qwen3_moe\nblocks: {norms: {tensors: {extra: [1]}}}")
     monkeypatch.setenv("MEGATRON_NVFP4_FAMILIES", str(families))
     (model := tmp_path / "model").mkdir()
     (model / "config.json").write_text(json.dumps(small_config(family, **changes)))
     for name in ("model.safetensors", "script.py"):
         (model / name).touch()
-    (recipe := tmp_path / "all.yaml").write_text("extends: nvfp4-rl\nrules: [{layers: 0-5, precision: nvfp4}]")
+    (recipe := tmp_path / "all.yaml").write_text(
+        "extends: nvfp4-rl\nrules: [{layers: 0-5, precision: nvfp4}]"
+    )
     with pytest.raises(InputError, match=message):
         plan(f"model={model}", f"recipe={recipe}", *[f"job.script={model / 'script.py'}"] * script)

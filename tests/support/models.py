@@ -87,8 +87,12 @@ def config_of(family, **changes):
 
 
 def save_hugging_face_model(folder, family, **changes):
+    return save_model_of(folder, config_of(family, **changes))
+
+
+def save_model_of(folder, config):
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**deepcopy(config_of(family, **changes))))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**deepcopy(config)))
     for tensor in model.state_dict().values():
         if tensor.ndim == 1:  # norms and biases start constant, which would hide a mix-up
             tensor += 0.2 * torch.randn_like(tensor)
