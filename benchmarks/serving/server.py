@@ -61,9 +61,9 @@ def weightless_checkpoint(folder, config, recipe):
 
 
 class Server:
-    def __init__(self, arguments, checkpoint, recipe, *flags, plugin=True):
+    def __init__(self, arguments, checkpoint, recipe, *flags, plugin=True, bitwise=False):
         shapes = describe_model(checkpoint)
-        request = Request(plan=plan_model(recipe, shapes), shapes=shapes, plugin=plugin)
+        request = Request(plan=plan_model(recipe, shapes), shapes=shapes, plugin=plugin, bitwise=bitwise)
         settings, key = emit("sglang", request), os.environ.setdefault(KEY_VARIABLE, secrets.token_hex(16))
         self.url, self.log = (
             f"http://127.0.0.1:{arguments.port}",

@@ -30,6 +30,10 @@ def emit(
             "--plugin", help="Have this package compute the recipe, in place of the target's own settings."
         ),
     ] = False,
+    bitwise: Annotated[
+        bool | None,
+        typer.Option(help="With --plugin: add bitwise mode. Left out: for sglang, wherever it applies."),
+    ] = None,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write the files there, and name them by full path.")
     ] = None,
@@ -53,6 +57,7 @@ def emit(
         engine_gpus=engine_gpus,
         pipeline_stages=pp,
         plugin=plugin,
+        bitwise=bitwise,
         folder=out.resolve() if out else Path(),
     )
     settings = emit_settings(target, request)

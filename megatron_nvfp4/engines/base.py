@@ -24,6 +24,7 @@ class Manifest:
     shapes: ModelShapes
     buckets: Sequence[Bucket]
     device: torch.device
+    bitwise: bool = False
 
     @property
     def vocab_size(self) -> int:

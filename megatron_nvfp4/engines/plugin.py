@@ -39,6 +39,13 @@ class Readiness:
     """The bytes that a rank can keep waiting while it serves, if it knows a limit."""
 
 
+def not_bitwise(name: str) -> InputError:
+    return InputError(
+        f"The trainer is in bitwise mode, and {name} is not. Start it with the settings of `megatron-nvfp4 "
+        "emit RECIPE --for sglang --plugin --bitwise`, or turn bitwise off."
+    )
+
+
 class Plugin:
     def __init__(
         self, server: Server, ask: Callable[[dict[str, Any], float | None], list[Any]], folder: Path | None
@@ -54,6 +61,8 @@ class Plugin:
         windows = [[Window.from_json(window) for window in rank["windows"]] for rank in ranks]
         for problem in (problem for rank in ranks for problem in rank["problems"]):
             raise InputError(f"{name} cannot take exact updates: {problem}.")
+        if manifest.bitwise and not ranks[0].get("bitwise"):
+            raise not_bitwise(name)
         ours, theirs = forward_numerics(manifest.plan, manifest.shapes), ranks[0]["numerics"]
         for module in ours | theirs:
             if ours.get(module) != theirs.get(module):

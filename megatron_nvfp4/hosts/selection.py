@@ -21,6 +21,7 @@ from megatron_nvfp4.checkpoints.locate import iteration_folder, latest_checkpoin
 from megatron_nvfp4.checkpoints.record import read_record, refuse_other_recipe, write_record
 from megatron_nvfp4.errors import InputError, RunError
 from megatron_nvfp4.recipe import Recipe, load_recipe
+from megatron_nvfp4.targets.bitwise import bitwise_from_environment
 from megatron_nvfp4.targets.settings import RECIPE_VARIABLE
 from megatron_nvfp4.trainer.quantize.apply import applied_to, apply_recipe
 from megatron_nvfp4.trainer.quantize.weight_quantizer import fixed_weights
@@ -55,7 +56,7 @@ class Selection:
                 backend=self.options.backend,
                 allow_split_scales=self.options.allow_split_scales,
                 hf_layers=self.options.hf_layers,
-                bitwise=self.options.bitwise,
+                bitwise=self.options.bitwise or bitwise_from_environment(),
             )
             self.models_reached += 1
 

@@ -69,6 +69,7 @@ class Receiver:
     def describe(self) -> dict[str, Any]:
         return {
             "instance": self._instance,
+            "bitwise": getattr(self._host, "bitwise", False),
             "problems": self._holdings.problems,
             "numerics": forward_numerics(self._served.plan, self._served.shapes),
             "windows": [held.window for held in self._holdings.all],

@@ -28,6 +28,7 @@ from megatron_nvfp4.sync.owner import Owner
 from megatron_nvfp4.sync.shard_plan import Holding, plan_blocks, shards_to_send
 from megatron_nvfp4.sync.survey import Survey
 from megatron_nvfp4.trainer.logprobs import measure_probe
+from megatron_nvfp4.trainer.quantize.apply import is_bitwise
 from megatron_nvfp4.trainer.sites import Model, finish_parameter_gather, language_models
 
 
@@ -102,7 +103,9 @@ class WeightSync:
                 require_syncable(plan, shapes)
             self._holdings = ranks.gather([Holding.of(shard) for shard in shards])
             self._blocks = plan_blocks(self._holdings, plan, shapes)
-            self._manifest = Manifest(plan, shapes, fill_buckets(self._blocks, bucket_bytes), device)
+            self._manifest = Manifest(
+                plan, shapes, fill_buckets(self._blocks, bucket_bytes), device, is_bitwise(model)
+            )
             self._survey = ranks.attempt(lambda: Survey(shards, self._blocks, ranks))
             owner = Owner(self._survey, base_device if delta else None, bucket_bytes)
             self._direct = DirectSender(ranks, self._lanes, owner, self._courier, bucket_bytes, staging_bytes)

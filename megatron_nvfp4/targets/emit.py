@@ -8,6 +8,7 @@ from megatron_nvfp4.errors import InputError, suggest
 from megatron_nvfp4.models import plan_model
 from megatron_nvfp4.recipe import BF16, Precision, PrecisionPlan
 from megatron_nvfp4.recipe.loading import shipped_recipes
+from megatron_nvfp4.targets.bitwise import bitwise_settings, engine_can_be_bitwise
 from megatron_nvfp4.targets.megatron import emit_megatron
 from megatron_nvfp4.targets.miles import emit_miles
 from megatron_nvfp4.targets.nemo_rl import emit_nemo_rl
@@ -34,8 +35,10 @@ def emit(target: str, request: Request) -> Settings:
         raise InputError(
             f"--plugin is for the targets megatron, miles, sglang and vllm. Leave it out for {name}."
         )
+    bitwise = engine_can_be_bitwise(name, request) if request.bitwise is None else request.bitwise
+    more = bitwise_settings(name, request) if bitwise else Settings()
     try:
-        return TARGETS[name](request)
+        return TARGETS[name](request) + more
     except InputError as refusal:
         nearest = _nearest_recipe(TARGETS[name], request)
         hint = f"\nThe nearest recipe that works there is {nearest}." if nearest else ""

@@ -11,6 +11,7 @@ from megatron_nvfp4.recipe import Precision, PrecisionPlan
 RECIPE_VARIABLE = "MEGATRON_NVFP4_RECIPE"
 # Chooses the back end wherever it is left to `auto`.
 BACKEND_VARIABLE = "MEGATRON_NVFP4_BACKEND"
+BITWISE_VARIABLE = "MEGATRON_NVFP4_BITWISE"
 # Tells `audit` whose variables these are: SGLang and vLLM read FlashInfer's alike.
 ENGINE_VARIABLE = "MEGATRON_NVFP4_ENGINE"
 
@@ -23,6 +24,8 @@ class Request:
     pipeline_stages: int | None = None
     """The trainer's. None: the settings must be right for any number."""
     plugin: bool = False
+    bitwise: bool | None = False
+    """None: in an engine with the plugin, if it can."""
     folder: PurePath = field(default_factory=PurePath)
     """Where the files will lie, for the flags that name them."""
 

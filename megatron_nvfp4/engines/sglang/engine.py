@@ -8,7 +8,7 @@ from typing import Any
 
 from megatron_nvfp4.engines.base import LogprobCheck, Manifest
 from megatron_nvfp4.engines.http import Server, Silence
-from megatron_nvfp4.engines.plugin import Plugin
+from megatron_nvfp4.engines.plugin import Plugin, not_bitwise
 from megatron_nvfp4.engines.remote import CLEANUP_SECONDS, PROBE_TOLERANCE, RemoteEngine, choose
 from megatron_nvfp4.engines.sglang.broadcast import Broadcast
 from megatron_nvfp4.engines.sglang.checks import read_settings, require_same_model
@@ -71,6 +71,8 @@ class SGLangEngine(RemoteEngine):
             self.plugin.connect(manifest)
             self._check = "digest"
             return self._check
+        if manifest.bitwise and not has_plugin:
+            raise not_bitwise(self._server.name)
         if self._asked == "digest":
             raise InputError(
                 f"The digest check needs the serving plugin, and {self._server.name} runs without it. Start "

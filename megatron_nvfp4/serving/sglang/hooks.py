@@ -16,6 +16,7 @@ from megatron_nvfp4.serving.receiver import Receiver
 from megatron_nvfp4.serving.served_model import ServedModel
 from megatron_nvfp4.serving.sglang.layout import place_of, require_servable_layout
 from megatron_nvfp4.serving.sglang.methods import RecipeConfig
+from megatron_nvfp4.targets.bitwise import bitwise_from_environment
 from megatron_nvfp4.targets.engine import PLUGIN
 
 _UNPROVED = "The weights are in the middle of an update. Keep the server paused until one succeeds."
@@ -59,7 +60,7 @@ class Attachment(nn.Module):
 
     def __init__(self, model: Any, served: ServedModel) -> None:
         super().__init__()
-        self.rank = get_parallel().tp_rank
+        self.rank, self.bitwise, self._served = get_parallel().tp_rank, bitwise_from_environment(), served
         self._holdings = Holdings(model, served, place_of)
         self._load = CheckedLoad(self._holdings, served)
         self.receiver = Receiver(self._holdings, served, self)
@@ -74,6 +75,10 @@ class Attachment(nn.Module):
 
     def start(self, runner: Any) -> None:
         self._runner = runner
+        if self.bitwise:
+            from megatron_nvfp4.serving.sglang.bitwise import install
+
+            install(runner, self._served)
         problems = self._holdings.problems
         problems += [f"SGLang's loader rearranges {name}" for name in self._load.rearranged()]
         problems += filter(None, [runner.weight_updater.load_rejection("An update")])
