@@ -21,6 +21,7 @@ from megatron_nvfp4.cli import (
     run,
     simulate,
     train,
+    tune,
 )
 from megatron_nvfp4.cli.output import notices_on_stderr, printable
 from megatron_nvfp4.errors import InputError, RunError
@@ -43,6 +44,7 @@ app.command(context_settings=run.CONTEXT_SETTINGS)(run.run)
 app.command()(emit.emit)
 app.command()(audit.audit)
 app.command()(doctor.doctor)
+app.command()(tune.tune)
 app.command()(probe.probe)
 app.command()(ablate.ablate)
 app.command()(simulate.simulate)

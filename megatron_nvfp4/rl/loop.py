@@ -86,7 +86,8 @@ class Loop:
         self._rewards = RewardPool(run.reward, config.scoring)  # it forks, so before there is a model
         self._transcripts: list[dict[str, Any]] = []
         try:
-            self._build(quiet)
+            with policies.compiling_kernels(run):
+                self._build(quiet)
         except BaseException:
             self._rewards.close()  # its processes share the lock on the run's folder
             raise

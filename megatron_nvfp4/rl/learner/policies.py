@@ -1,11 +1,14 @@
 """Builds a run's policy from its starting weights, and frozen copies of it."""
 
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from megatron_nvfp4.errors import RunError
+from megatron_nvfp4.numerics.warm_up import ExpertLinear, compiling
 from megatron_nvfp4.rl.learner.batching import replica_share
 from megatron_nvfp4.rl.learner.optimizer import Trainer
 from megatron_nvfp4.rl.learner.passes import MicroBatch, Passes
@@ -29,6 +32,19 @@ def unfilled_policy(run: Run, quiet: bool = False) -> list[Any]:
     plan = NumberedPlan(run.plan, positions_per_layer=1)
     apply_plan(chunks, plan, run.config.backend, run.config.allow_split_scales, quiet, run.config.bitwise)
     return chunks
+
+
+def compiling_kernels(run: Run) -> AbstractContextManager[None]:
+    linears = [
+        ExpertLinear(*shape, run.plan.precision(down.layer, module).numerics, module == down.module)
+        for down in run.shapes.linears
+        if down.module == "routed_experts.fc2" and down.layer is not None and not down.mtp
+        for module, shape in (
+            ("routed_experts.fc1", (2 * down.columns, down.rows)),
+            (down.module, (down.rows, down.columns)),
+        )
+    ]
+    return compiling(linears, torch.float32 if run.config.bitwise else torch.bfloat16, current_device())
 
 
 def frozen_policy(run: Run, like: Passes) -> Passes:

@@ -1,0 +1,92 @@
+"""A sampler's whole layer of routed experts at Qwen3-30B-A3B's size, sorting, gathering and adding included.
+
+The baselines are BF16: SGLang's Triton `fused_moe` with its tuned settings, where SGLang is installed, and
+PyTorch's grouped GEMM between this package's routing kernels. All run under CUDA graphs.
+"""
+
+import argparse
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+
+from benchmarks.expert_block import EXPERTS, HIDDEN, ROUTINGS, TOP, WIDTH, as_graph, baseline, normal
+from benchmarks.measure import TOKENS, WEIGHTS, Report, gpu_name, race
+from megatron_nvfp4.numerics import MXFP8, operators
+from megatron_nvfp4.numerics.quantizer import quantize_experts
+from megatron_nvfp4.numerics.routing import routed_experts
+
+
+def grouped_gemm(fc1, fc2, x, chosen, probs):
+    counts, tokens, row_probs, rows = operators.sort_by_expert(chosen, probs, EXPERTS)
+    offsets = counts[:-1].cumsum(0, dtype=torch.int32)
+    return operators.add_rows(baseline(x.index_select(0, tokens), fc1, fc2, offsets, row_probs), rows)
+
+
+def sglang(fc1, fc2):
+    from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe
+    from sglang.srt.runtime_context import publish
+    from sglang.srt.server_args import ServerArgs
+
+    publish(ServerArgs(model_path="dummy"), role="scheduler")
+    fused_moe.get_parallel = lambda: SimpleNamespace(tp_group=None)  # there are no process groups here
+    return lambda x, chosen, probs: fused_moe.fused_experts_impl(
+        x, fc1, fc2, probs, chosen, filter_expert=False
+    )
+
+
+def layers():
+    """The baselines, and ours."""
+    stacks = (
+        normal(EXPERTS, 2 * WIDTH, HIDDEN, deviation=0.02),
+        normal(EXPERTS, HIDDEN, WIDTH, deviation=0.02),
+    )
+    baselines = {"BF16 grouped GEMM": partial(grouped_gemm, *stacks)}
+    if find_spec("sglang"):
+        baselines["SGLang's BF16 fused_moe"] = sglang(*stacks)
+
+    def ours(weights, activations):
+        packed = [quantize_experts(stack.unbind(), weights) for stack in stacks]
+        return lambda *inputs: routed_experts(*inputs, *packed, activations, activations)
+
+    return baselines, {
+        "nvfp4-rl": ours(WEIGHTS, TOKENS),
+        "nvfp4-w4a16": ours(WEIGHTS, None),
+        "mxfp8": ours(MXFP8(), MXFP8()),
+    }
+
+
+def batch(tokens):
+    probs, chosen = torch.rand(tokens, EXPERTS, device="cuda").topk(TOP)
+    return normal(tokens, HIDDEN), chosen.int(), probs / TOP
+
+
+def compare(report, baselines, ours, tokens):
+    batches = [batch(tokens) for _ in range(ROUTINGS if tokens < 4096 else 2)]
+    contenders, expected = baselines | ours, ours["mxfp8"](*batches[0]).float()
+    for name, layer in contenders.items():
+        if not (layer(*batches[0]) - expected).norm() < 0.3 * expected.norm():
+            raise SystemExit(f"{name} computes another function.")
+
+    def graph(layer):
+        return as_graph(lambda: [len(layer(*one)) for one in batches])
+
+    ms = race({name: graph(layer) for name, layer in contenders.items()}, calls=2)
+    fastest = min(baselines, key=ms.get)
+    for name in [name for name in ms if name != fastest]:
+        work = f"{tokens} token{'s' * (tokens > 1)}, {name}"
+        report.add("Whole layer", work, ms[name] / len(batches), fastest, ms[fastest] / len(batches))
+
+
+TOKEN_COUNTS = 1, 16, 64, 512, 4096, 16384
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--json", type=Path)
+    report = Report(gpu_name(), parser.parse_args().json)
+    torch.manual_seed(0)
+    contenders = layers()
+    for tokens in TOKEN_COUNTS:
+        compare(report, *contenders, tokens)
