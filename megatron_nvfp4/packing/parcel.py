@@ -28,20 +28,21 @@ class Item(NamedTuple):
 
 def wrap(items: Sequence[Item], device: torch.device) -> Tensor:
     described = [
-        (window, None if isinstance(content, Tensor) else [len(part) for part in content])
+        (window, None if isinstance(content, Tensor) else [part.numel() for part in content])
         for window, content in items
     ]
     header = bytearray(json.dumps(described, separators=(",", ":")).encode())
     parts = [torch.frombuffer(header, dtype=torch.uint8).to(device)]
     for _, content in items:
-        parts += [content] if isinstance(content, Tensor) else [part for part in content if len(part)]
+        parts += [content] if isinstance(content, Tensor) else [part for part in content if part.nbytes]
     zeros = torch.zeros(_ROW, dtype=torch.uint8, device=device)
-    joined = [zeros]
+    joined, paddings = [zeros], [zeros[:size] for size in range(_ALIGNMENT)]
     for part in parts:
-        joined.append(part.view(-1).view(torch.uint8))
+        flat = part if part.ndim == 1 else part.view(-1)
+        joined.append(flat if flat.dtype == torch.uint8 else flat.view(torch.uint8))
         if padding := -part.nbytes % _ALIGNMENT:
-            joined.append(zeros[:padding])
-    parcel = torch.cat([*joined, zeros[: -sum(map(len, joined)) % _ROW]])
+            joined.append(paddings[padding])
+    parcel = torch.cat([*joined, zeros[: -sum(part.nbytes for part in joined) % _ROW]])
     preamble = torch.tensor([PARCEL_VERSION, len(header), _digest(parcel)], dtype=torch.uint64)
     parcel[: preamble.nbytes] = preamble.view(torch.uint8)
     return parcel

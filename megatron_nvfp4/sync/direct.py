@@ -25,6 +25,8 @@ from megatron_nvfp4.sync.pieces import Audience, Recipient
 from megatron_nvfp4.sync.portions import share_out
 from megatron_nvfp4.sync.shard_plan import Holding
 
+# Even small changes leave in several rounds, so that engines unpack one while the next is found.
+_COMPARED_A_BYTE_SENT = 16
 _logger = logging.getLogger(__name__)
 
 
@@ -137,11 +139,12 @@ class DirectSender:
             following = frozenset(to for to in wanting if bases[to[0]] and smallest is not data)
             for recipients, content in ((wanting - following, data), (following, smallest)):
                 if recipients and content.nbytes:
-                    if size and size + content.nbytes > self._round_bytes:
+                    weight = max(content.nbytes, data.nbytes // _COMPARED_A_BYTE_SENT)
+                    if size and size + weight > self._round_bytes:
                         yield self._courier.consign(self._update, outbox), False
                         outbox, size = defaultdict(list), 0
                     outbox[recipients].append(Item(piece.window, content))
-                    size += content.nbytes
+                    size += weight
         yield self._courier.consign(self._update, outbox), True
 
     def _pause(self, delivery: Delivery) -> None:
