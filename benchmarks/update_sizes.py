@@ -93,9 +93,7 @@ def main():
                     f"after {step} steps: {sent:,} bytes, {shares[-1]:.3%} of BF16, {results[-1].checks[-1]}"
                 )
                 if step < arguments.steps:
-                    print(
-                        f"  next step: reward {metrics['reward']:.2f}, gradient norm {metrics['grad_norm']:.3g}"
-                    )
+                    print(f"  reward {metrics['reward']:.2f}, gradient norm {metrics['grad_norm']:.3g}")
     print(f"mean after the first, full update: {statistics.mean(shares[1:]):.3%} of {bf16_bytes:,} bytes")
 
 

@@ -1,11 +1,16 @@
 """What engines behind a URL have in common."""
 
 import time
+import warnings
 from collections.abc import Sequence
+
+import torch
 
 from megatron_nvfp4.engines.base import Engine
 from megatron_nvfp4.engines.http import Server
 from megatron_nvfp4.errors import InputError, RunError, suggest
+from megatron_nvfp4.packing.carriers import whereabouts
+from megatron_nvfp4.targets.engine import ENGINE_NCCL, NCCL_VARIABLES
 
 PROBE_TOLERANCE = 0.5
 # An engine that has just failed may be hung, and the error should not wait for a second full timeout.
@@ -55,3 +60,20 @@ def choose(setting: str, value: str, choices: Sequence[str]) -> str:
     if value not in choices:
         raise InputError(f"Unknown {setting} '{value}'. {suggest(str(value), choices)}")
     return value
+
+
+def warn_if_nccl_differs(engine: str, device: torch.device) -> None:
+    """For an engine that cannot be asked: it is taken to have what its supported release brings."""
+    ours, differences = whereabouts(device), []
+    if ours and ours["nccl"] != ENGINE_NCCL:
+        differences.append(
+            f"This process has NCCL {ours['nccl']}, and {engine} most likely {ENGINE_NCCL}. They refuse each "
+            f"other: install nvidia-nccl-cu13=={ENGINE_NCCL} here."
+        )
+    if ours and ours["cumem"] != NCCL_VARIABLES["NCCL_CUMEM_ENABLE"]:
+        differences.append(
+            f"{engine} most likely runs with NCCL_CUMEM_ENABLE=0, and this process does not. The transfer "
+            "may hang: set it before the trainer starts."
+        )
+    for difference in differences:
+        warnings.warn(difference, RuntimeWarning, stacklevel=2)

@@ -14,7 +14,7 @@ from megatron_nvfp4.launch.job import NODES_VARIABLES
 from megatron_nvfp4.recipe import PrecisionPlan
 from megatron_nvfp4.recipe.python_rules import ENTRY_POINT_GROUP as RULES_GROUP
 from megatron_nvfp4.rl.setup.config import RunConfig
-from megatron_nvfp4.targets.engine import KEY_VARIABLE
+from megatron_nvfp4.targets.engine import KEY_VARIABLE, NCCL_VARIABLES
 from megatron_nvfp4.targets.transformer_engine import process_environment
 from megatron_nvfp4.tasks.rewards import is_only_registered
 
@@ -97,13 +97,30 @@ def check_hardware(config: RunConfig, cluster: Cluster, plan: PrecisionPlan) -> 
         if before_blackwell(cluster):
             raise InputError(f"The te back end needs Blackwell, not {cluster.gpu}. Set backend=auto.")
         process_environment(plan)
-    needs_blackwell = any(p.quantized and p.activations != "bf16" for p in plan.precisions())
-    if config.job.engine_nodes and needs_blackwell and before_blackwell(cluster):
-        raise InputError(
-            f"'{plan.recipe.name}' quantizes activations, which SGLang does on Blackwell only. On "
-            f"{cluster.gpu} it would sample from another function than the trainer's. Use --recipe "
-            "nvfp4-w4a16, or the built-in sampler: --set engine.kind=builtin --set job.engine_nodes=0."
-        )
+
+
+def serves_through_plugin(config: RunConfig, cluster: Cluster, plan: PrecisionPlan) -> bool:
+    """Before Blackwell, SGLang's own back end for packed weights is Marlin, which takes no live update."""
+    lacks_kernels = before_blackwell(cluster) and any(precision.quantized for precision in plan.precisions())
+    needs = {
+        f"SGLang's own kernels for '{plan.recipe.name}' need Blackwell. On {cluster.gpu} it falls back to "
+        "Marlin, which ignores quantized activations and cannot take live updates": lacks_kernels,
+        "Only the serving plugin computes the trainer's very bits": config.bitwise,
+        "Only the serving plugin digests its weights": config.engine.check == "digest",
+    }
+    reason = next((reason for reason, holds in needs.items() if holds), None)
+    if reason and config.job.engine_plugin is False:
+        raise InputError(f"{reason}. Leave job.engine_plugin out, or set it to true.")
+    return bool(reason or config.job.engine_plugin)
+
+
+def check_same_nccl_settings(trainer: dict[str, str], engine: dict[str, str]) -> None:
+    for name in NCCL_VARIABLES:
+        if trainer[name] != engine[name]:
+            raise InputError(
+                f"{name} is {trainer[name]} for the trainer and {engine[name]} for the engines, so their "
+                "first transfer would hang. Give both the same value, or leave it out."
+            )
 
 
 def check_variables(role: str, written: dict[str, str], implied: dict[str, str]) -> None:
@@ -172,6 +189,11 @@ def check_engine_flags(words: list[str]) -> None:
         raise InputError(
             "job.engine_args holds a key, which would be written into a script. Remove it: the job makes "
             f"its own, or takes {KEY_VARIABLE} from the submitting shell."
+        )
+    if any(word.rpartition("=")[2] == "marlin" for word in words):
+        raise InputError(
+            "job.engine_args chooses Marlin, which repacks its weights and cannot take live updates. Remove "
+            "that flag: on GPUs before Blackwell the job uses the serving plugin."
         )
     if own := [flag for flag in _OWN_ENGINE_FLAGS if flags.has(flag)]:
         raise InputError(

@@ -6,6 +6,7 @@ import re
 import secrets
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
@@ -28,6 +29,7 @@ from megatron_nvfp4.rl.output.run_folder import RunFolder
 from megatron_nvfp4.rl.setup.config import RunConfig, load_run_config
 from megatron_nvfp4.rl.setup.layout_check import check_layout
 from megatron_nvfp4.targets.emit import emit
+from megatron_nvfp4.targets.engine import NCCL_VARIABLES
 from megatron_nvfp4.targets.megatron import plugin_settings
 from megatron_nvfp4.targets.settings import RECIPE_VARIABLE, Request, Settings
 from megatron_nvfp4.targets.sglang import ROUTES_FLAG
@@ -76,7 +78,8 @@ def plan_job(
         _check_prompts(written)
     files = {folder.files / name: text for name, text in plugin.files.items()}
 
-    trainer_env = _variables("trainer", site.trainer.env | run.job.trainer_env, plugin.env)
+    nccl = NCCL_VARIABLES if run.engine.kind == "sglang" else {}
+    trainer_env = nccl | _variables("trainer", site.trainer.env | run.job.trainer_env, plugin.env)
     trainer = Launch(
         source="the trainer",
         env=trainer_env,
@@ -86,8 +89,10 @@ def plan_job(
     job_roles, engine, rollout = [roles.trainer_role(run, site, folder, trainer_env)], Settings(), None
     if run.job.engine_nodes:
         checks.check_engine_flags(run.job.engine_args)
-        engine = roles.for_hardware(emit("sglang", request), site)
-        engine_env = _variables("engine", site.engine.env | run.job.engine_env, engine.env)
+        engine = emit("sglang", replace(request, plugin=checks.serves_through_plugin(run, site, plan)))
+        implied = {name: value for name, value in engine.env.items() if name not in nccl}
+        engine_env = nccl | _variables("engine", site.engine.env | run.job.engine_env, implied)
+        checks.check_same_nccl_settings(trainer_env, engine_env)
         words = [*engine.args, *[ROUTES_FLAG] * run.rollout.replay_routing, *run.job.engine_args]
         rollout = Launch(source="job.engine_args", env=engine_env, words=words)
         job_roles.append(roles.engine_role(run, site, folder, engine_env, rollout.words))

@@ -4,25 +4,10 @@ import shlex
 import sys
 from collections.abc import Sequence
 
-from megatron_nvfp4.launch.checks import before_blackwell, ranks_per_node, servers_per_node
+from megatron_nvfp4.launch.checks import ranks_per_node, servers_per_node
 from megatron_nvfp4.launch.cluster import Cluster, Software
 from megatron_nvfp4.launch.job import JobFolder, Role
 from megatron_nvfp4.rl.setup.config import RunConfig
-from megatron_nvfp4.targets.settings import Settings
-
-MARLIN_WARNING = (
-    "Before Blackwell, SGLang serves NVFP4 weights with Marlin, which repacks them while loading and may "
-    "refuse live updates. If the first sync fails, use --set engine.kind=builtin --set job.engine_nodes=0."
-)
-
-
-def for_hardware(settings: Settings, cluster: Cluster) -> Settings:
-    """Only weights-only recipes get here on older GPUs, where Marlin is the back end that exists."""
-    if not (before_blackwell(cluster) and "--moe-runner-backend" in settings.args):
-        return settings
-    args = list(settings.args)
-    args[args.index("--moe-runner-backend") + 1] = "marlin"
-    return Settings(env=settings.env, args=args, warnings=[*settings.warnings, MARLIN_WARNING])
 
 
 def trainer_role(config: RunConfig, cluster: Cluster, folder: JobFolder, env: dict[str, str]) -> Role:

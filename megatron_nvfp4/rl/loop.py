@@ -1,5 +1,6 @@
 """The run from start to end: build, then sync, sample and learn until the steps are done."""
 
+import os
 import resource
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, replace
@@ -28,6 +29,7 @@ from megatron_nvfp4.rl.schedule import Schedule, now
 from megatron_nvfp4.rl.setup.preflight import cautions
 from megatron_nvfp4.rl.setup.run import Run
 from megatron_nvfp4.rl.stop_signals import StopRequest, deferred_stop
+from megatron_nvfp4.targets.engine import NCCL_VARIABLES
 from megatron_nvfp4.tasks.reward_pool import Failure, RewardPool
 from megatron_nvfp4.trainer.checkpoint import load_state, save_state
 from megatron_nvfp4.trainer.ranks import RollCall, gather_from_all, megatron_ranks, on_first_rank
@@ -53,6 +55,8 @@ def limit_threads(run: Run) -> None:
 def train(run: Run, quiet: bool = False) -> None:
     """`quiet` shows the progress alone."""
     limit_threads(run)
+    if run.config.engine.kind == "sglang":
+        os.environ.update(NCCL_VARIABLES | os.environ)  # NCCL reads them once, as its first group forms
     with megatron_ranks(run.config.parallel, run.config.seed), ExitStack() as stack:
         run = replace(run, folder=gather_from_all(run.folder)[0])  # a default name holds the time
         on_first_rank(lambda: _claim_folder(run, stack))  # before any engine hears from us

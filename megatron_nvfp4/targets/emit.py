@@ -9,6 +9,7 @@ from megatron_nvfp4.models import plan_model
 from megatron_nvfp4.recipe import BF16, Precision, PrecisionPlan
 from megatron_nvfp4.recipe.loading import shipped_recipes
 from megatron_nvfp4.targets.bitwise import bitwise_settings, engine_can_be_bitwise
+from megatron_nvfp4.targets.engine import LIVE_UPDATES
 from megatron_nvfp4.targets.megatron import emit_megatron
 from megatron_nvfp4.targets.miles import emit_miles
 from megatron_nvfp4.targets.nemo_rl import emit_nemo_rl
@@ -37,6 +38,8 @@ def emit(target: str, request: Request) -> Settings:
         )
     bitwise = engine_can_be_bitwise(name, request) if request.bitwise is None else request.bitwise
     more = bitwise_settings(name, request) if bitwise else Settings()
+    if name in ("sglang", "vllm"):
+        more += LIVE_UPDATES
     try:
         return TARGETS[name](request) + more
     except InputError as refusal:

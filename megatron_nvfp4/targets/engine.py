@@ -25,6 +25,14 @@ PLUGIN = "megatron_nvfp4"
 """The serving plugin's name, as a value of an engine's `--quantization`."""
 # NCCL's ranks must agree on it. SGLang sets 0 for itself unless it is given.
 NCCL_VARIABLES = {"NCCL_CUMEM_ENABLE": "0"}
+ENGINE_NCCL = "2.30.7"
+"""The release that SGLang 1.0.1 and vLLM 0.35 bring."""
+LIVE_UPDATES = Settings(
+    env=NCCL_VARIABLES,
+    notes=[
+        f"For live updates between GPUs, the trainer needs NCCL_CUMEM_ENABLE=0 too, and NCCL {ENGINE_NCCL}."
+    ],
+)
 
 
 def served_precision(request: Request) -> Precision | None:

@@ -103,7 +103,5 @@ def _quantized(request: Request, precision: Precision, method: str) -> Settings:
         *_launch_flags(request),
         *_unfused(request),
     ]
-    notes = [f"{backend} needs a Blackwell GPU."]
-    if weights_only and method != "nvfp4_online":
-        notes.append("Older GPUs can serve these weights with --moe-runner-backend marlin.")
+    notes = [f"{backend} needs a Blackwell GPU. For older ones, use --for sglang --plugin."]
     return Settings(env=variables(precision), args=args, notes=notes)

@@ -53,7 +53,7 @@ def test_the_engine_gets_exactly_what_emit_says(plan, recipe):
     shapes = describe_model(bundled_folder("configs") / "models" / "qwen3-30b-a3b.json")
     wanted = emit("sglang", Request(plan=plan_model(recipe, shapes), shapes=shapes, engine_gpus=4))
     assert engine.env == wanted.env and engine.command[-len(wanted.args) :] == wanted.args
-    assert trainer.env == {"MEGATRON_NVFP4_RECIPE": recipe}
+    assert trainer.env == {"MEGATRON_NVFP4_RECIPE": recipe, "NCCL_CUMEM_ENABLE": "0"}
     assert "--servers 2" in " ".join(engine.command)
 
 
@@ -61,9 +61,23 @@ def test_replayed_routing_needs_the_engine_to_record_it(plan):
     assert plan("rollout.replay_routing=true").roles[1].command[-1] == "--enable-return-routed-experts"
 
 
-def test_hopper_serves_weights_only_recipes_with_marlin(plan):
-    job = plan("cluster.gpu=H100", base="qwen3-30b-a3b-h100")
-    assert "--moe-runner-backend marlin" in " ".join(job.roles[1].command) and "Marlin" in job.warnings[0]
+@pytest.mark.parametrize(
+    ("settings", "through_plugin"),
+    [
+        ("cluster.gpu=H100", True),
+        ("cluster.gpu=H100 recipe=nvfp4-w4a16", True),
+        ("cluster.gpu=b200", False),
+        ("cluster.gpu=b200 job.engine_plugin=true", True),
+    ],
+)
+def test_the_plugin_serves_where_the_gpu_has_no_fp4_cores(plan, settings, through_plugin):
+    job = plan(*settings.split(), base="qwen3-30b-a3b-h100")
+    assert ("--quantization megatron_nvfp4" in " ".join(job.roles[1].command)) == through_plugin
+    assert job.recipe == ("nvfp4-w4a16" if "recipe" in settings else "nvfp4-rl")
+    assert [role.env["NCCL_CUMEM_ENABLE"] for role in job.roles] == ["0", "0"]
+
+
+def test_hopper_also_samples_without_an_engine(plan):
     assert (
         len(plan("cluster.gpu=h100", "engine.kind=builtin", "job.engine_nodes=0", ignore_memory=True).roles)
         == 1
@@ -115,7 +129,9 @@ def test_a_run_that_saves_nothing_is_not_requeued(plan):
         ("engine.transport=tensors", "Use broadcast"),
         ("model_overrides.num_hidden_layers=4", "no model_overrides"),
         ("cluster.scheduler=local", "a local cluster is one machine"),
-        ("cluster.gpu=h100", "Blackwell only.*nvfp4-w4a16"),
+        ("cluster.gpu=h100 job.engine_plugin=false", "Marlin.*cannot take live updates"),
+        ("job.engine_args=[--moe-runner-backend=marlin]", "Marlin.*cannot take live updates"),
+        ("job.engine_env.NCCL_CUMEM_ENABLE=1", "0 for the trainer and 1 for the engines"),
         ("cluster.gpu=h100 backend=te", "te back end needs Blackwell"),
         ("backend=te recipe=nvfp4-w4a16", "quantizes weights only"),
         ("cluster.gpu=b2000", "Did you mean 'b200'"),
@@ -138,7 +154,7 @@ def test_a_run_that_saves_nothing_is_not_requeued(plan):
         ("job.script_args=[a]", "job.script is not"),
         ("job.engine_env.FLASHINFER_NVFP4_4OVER6=0", "the recipe needs 1"),
         ("job.trainer_env.NVTE_USE_FAST_MATH=1", "fail the audit"),
-        ("job.engine_args=[--moe-runner-backend,marlin]", "fail the audit"),
+        ("job.engine_args=[--moe-runner-backend,flashinfer_cutlass]", "fail the audit"),
         ('job.engine_args=["--watchdog-timeout\\x209"]', "as one item"),
         ("cluster.sbatch.mail-type=[END,FAIL]", "such as END,FAIL"),
         ("job.engine_args=[--tp=2]", "holds --tp,"),

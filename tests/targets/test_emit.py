@@ -41,6 +41,7 @@ def test_both_sides_get_every_setting_that_they_default_differently():
         "TRTLLM_DISABLE_FP4_QUANT_FAST_MATH": "1",
         "SGLANG_FLASHINFER_NVFP4_PER_TOKEN_ACTIVATION": "1",
         "SGLANG_FLASHINFER_CUTEDSL_NVFP4_W4A16": "0",
+        "NCCL_CUMEM_ENABLE": "0",
     }
     names = ("--moe-runner-backend", "--tp-size", "--ep-size", "--kv-cache-dtype")
     assert [flag(engine, name) for name in names] == ["flashinfer_trtllm_routed", "4", "4", "bf16"]

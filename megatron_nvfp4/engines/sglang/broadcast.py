@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from megatron_nvfp4.engines.base import Manifest
 from megatron_nvfp4.engines.http import Server, in_background
-from megatron_nvfp4.engines.remote import CLEANUP_SECONDS
+from megatron_nvfp4.engines.remote import CLEANUP_SECONDS, warn_if_nccl_differs
 from megatron_nvfp4.engines.sglang.transport import FLAT_BUCKET, Transport
 from megatron_nvfp4.errors import InputError, RunError
 from megatron_nvfp4.packing.buckets import FilledBucket
@@ -33,6 +33,8 @@ class Broadcast(Transport):
             raise InputError(
                 f"{self._server.name} has pipeline stages, which take no broadcast. Use another transport."
             )
+        if self._on_gpu:
+            warn_if_nccl_differs(self._server.name, manifest.device)
 
     def send(self, filled: FilledBucket) -> None:
         if self._group is None:

@@ -48,6 +48,8 @@ class JobSettings(Section):
     engine_nodes: NonNegativeInt = 0
     engine_gpus: PositiveInt = 1
     """Of one server. A node starts as many servers as fit."""
+    engine_plugin: bool | None = None
+    """Whether the servers run the serving plugin. Left out: where their own kernels cannot serve the run."""
     engine_env: Variables = Field(default={})
     engine_args: Words = Field(default=[])
     engine_checkpoint: str | None = None
