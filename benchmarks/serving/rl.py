@@ -65,7 +65,7 @@ def there_and_back(server, chunks, config, recipe):
 
 
 def train(arguments, server, model, out, *settings):
-    settings += (f"model={model}", "engine.kind=sglang", f"engine.urls=[{server.url}]")
+    settings += ("steps=20", f"model={model}", "engine.kind=sglang", f"engine.urls=[{server.url}]")
     settings += (f"model_overrides.num_hidden_layers={arguments.layers}", "tracking.tensorboard=false")
     words = [word for setting in (*settings, *arguments.set) for word in ("--set", setting)]
     command = [sys.executable, "-m", "megatron_nvfp4", "train", arguments.config, "--out", out, *words]

@@ -73,6 +73,7 @@ def test_replayed_routing_needs_the_engine_to_record_it(plan):
 def test_the_plugin_serves_where_the_gpu_has_no_fp4_cores(plan, settings, through_plugin):
     job = plan(*settings.split(), base="qwen3-30b-a3b-h100")
     assert ("--quantization megatron_nvfp4" in " ".join(job.roles[1].command)) == through_plugin
+    assert "MEGATRON_NVFP4_BITWISE" not in job.roles[1].env
     assert job.recipe == ("nvfp4-w4a16" if "recipe" in settings else "nvfp4-rl")
     assert [role.env["NCCL_CUMEM_ENABLE"] for role in job.roles] == ["0", "0"]
 
