@@ -22,6 +22,10 @@ from megatron_nvfp4.targets.checkpoint import checkpoint_metadata
 def describing_files(plan: PrecisionPlan, shapes: ModelShapes) -> dict[str, bytes]:
     """config.json, the exclusions and the recipe. Refuses a plan that an engine would misread."""
     config = _without_quantization(shapes.config)
+    text_config = config[section] if (section := shapes.family.config_section) else config
+    for key, formula in shapes.family.engine_keys.items():
+        if key not in text_config and (value := shapes.formulas().value(formula)) is not None:
+            text_config[key] = value
     files = {}
     if metadata := checkpoint_metadata(plan, shapes):
         config["quantization_config"] = metadata.quantization_config

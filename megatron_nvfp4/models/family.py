@@ -116,6 +116,8 @@ class Family(Section):
     """By the end of their names, the tensors that engines hold in one type whatever a checkpoint has."""
     mtp_tensors: dict[str, str] = Field(default={})
     """What an MTP layer has besides a decoder layer's tensors, with Megatron's name for each."""
+    engine_keys: dict[str, Formula] = Field(default={})
+    """Keys that engines read and transformers does not write. An export adds those that its config lacks."""
     commands: list[Literal["train", "probe"]] = Field(default=[])
     """Which of the commands that run a model can run this one."""
     training: Training = Training()

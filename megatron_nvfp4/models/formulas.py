@@ -54,7 +54,10 @@ class Formulas:
         return self._evaluator.eval(formula, self._trees[formula])
 
     def _by_layer(self, formula: str) -> list[int]:
-        return [int(self.value(formula, layer=layer, mtp=False)) for layer in range(self.count("layers"))]
+        outer = self._variables
+        values = [int(self.value(formula, layer=layer, mtp=False)) for layer in range(self.count("layers"))]
+        self._variables = outer
+        return values
 
     def _get(self, key: str, default: Any = None) -> Any:
         value = self._config.get(key)

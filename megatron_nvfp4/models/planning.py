@@ -27,7 +27,9 @@ def plan_model(recipe: str | os.PathLike[str] | Recipe, model: ModelSource) -> P
 
 def precision_of(plan: PrecisionPlan, linear: Linear) -> Precision:
     site = linear.site
-    return plan.precision(site.layer, site.module, mtp=site.mtp) if site else BF16
+    if site is None or (site.mtp and site.layer >= len(plan.layout.mtp_layers)):  # the model left it unbuilt
+        return BF16
+    return plan.precision(site.layer, site.module, mtp=site.mtp)
 
 
 def quantized_linears(plan: PrecisionPlan, shapes: ModelShapes) -> Iterator[tuple[Linear, Precision]]:

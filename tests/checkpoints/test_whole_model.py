@@ -114,6 +114,25 @@ def test_a_text_model_under_a_multimodal_ones_names(tmp_path):
     )
 
 
+@pytest.mark.parametrize(
+    ("family", "changes", "key", "value"),
+    [
+        ("deepseek_v3", {}, "topk_method", "noaux_tc"),
+        ("qwen3_next", {}, "full_attention_interval", 2),
+        (
+            "qwen3_next",
+            {"layer_types": ["full_attention"] + ["linear_attention"] * 3},
+            "full_attention_interval",
+            None,
+        ),
+    ],
+)
+def test_keys_that_only_engines_read_are_added(tmp_path, family, changes, key, value):
+    config = config_of(family, **changes)
+    export(save(tmp_path / "model", config, random_tensors(config)), tmp_path / "out")
+    assert json.loads((tmp_path / "out" / "config.json").read_text()).get(key) == value
+
+
 def test_a_head_that_the_config_ties_is_dropped_only_if_it_is_a_copy(tmp_path):
     config, tensors = CONFIG | {"tie_word_embeddings": True}, random_tensors(CONFIG)
     with pytest.raises(InputError, match="differs from its embedding"):

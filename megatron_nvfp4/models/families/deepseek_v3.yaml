@@ -43,6 +43,10 @@ blocks:
     linears:
       q_proj: {shape: [query_width, hidden], module: attention.qkv, megatron: self_attention.linear_q_proj}
       kv_a_proj_with_mqa: *compressed_keys
+engine_keys:
+  moe_layer_freq: 1
+  topk_method: "'noaux_tc' if has_router_correction else 'greedy'"
+  scoring_func: "'sigmoid' if has_router_correction else 'softmax'"
 weights:
   q_latent_norm:
     tensors: [q_a_layernorm.weight]

@@ -10,6 +10,8 @@ sizes:
     else has_indexer_by_period)
 blocks:
   indexer: {when: has_indexer}
+engine_keys:
+  indexer_rope_interleave: true
 training:
   settings:
     dsa_indexer_rope_interleaved: true

@@ -13,4 +13,8 @@ blocks:
     buffers:
       gate.e_score_correction_bias: null
       e_score_correction_bias: [experts]
+engine_keys:
+  use_qk_norm: true
+  use_routing_bias: true
+  scoring_func: "'sigmoid'"
 commands: [probe]

@@ -10,6 +10,7 @@ sizes:
   is_attention: >-
     mtp or (layer_types[layer] == 'full_attention' if get('layer_types')
     else (layer + 1) % get('full_attention_interval', 4) == 0)
+  attention_period: (by_layer('is_attention') + [1]).index(1) + 1
   linear_keys: linear_num_key_heads * linear_key_head_dim
   linear_values: linear_num_value_heads * linear_value_head_dim
 blocks:
@@ -51,6 +52,10 @@ weights:
     tensors: [linear_attn.norm.weight]
     megatron: [self_attention.out_norm.weight]
     zero_centered: false
+engine_keys:
+  full_attention_interval: >-
+    attention_period if by_layer('is_attention') ==
+    (([0] * (attention_period - 1) + [1]) * layers)[:layers] else None
 mtp_tensors:
   mtp.pre_fc_norm_embedding.weight: enorm.weight
   mtp.pre_fc_norm_hidden.weight: hnorm.weight
