@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -93,9 +94,11 @@ class Plugin:
         self._call("join", **group)
 
     def leave(self, timeout: float) -> None:
+        """It must not fail, whatever became of the engine."""
         store, self._store = self._store, None
         if store is not None:
-            self._call("leave", timeout)
+            with suppress(InputError, RunError):
+                self._call("leave", timeout)
 
     def begin(self, update: str) -> Readiness:
         self._update = update

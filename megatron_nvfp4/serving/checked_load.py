@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
+from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.models.shapes import EXPERT
 from megatron_nvfp4.packing.digest import Digests
 from megatron_nvfp4.packing.parcel import Item
@@ -53,6 +54,14 @@ class CheckedLoad:
             ]
         self._arrived, self._errors = defaultdict(set), []
         return problems
+
+    def require_complete(self) -> None:
+        if problems := self.finish():
+            more = f", and {len(problems) - 1} more tensors are wrong" if problems[1:] else ""
+            raise InputError(
+                f"The checkpoint does not fit its config and recipe: {problems[0]}{more}. Write it again "
+                "with `megatron-nvfp4 export`."
+            )
 
     def rearranged(self) -> list[str]:
         """After the first load: the tensors that the engine's loader put elsewhere than updates would."""

@@ -15,7 +15,7 @@ from megatron_nvfp4.targets.checkpoint import RECORD_KEY, RECORD_VERSION
 from megatron_nvfp4.targets.engine import require_plugin_can_serve
 
 # Engines leave these out of a module's path, or order them otherwise than checkpoints do.
-_WRAPPERS = re.compile(r"(?<![^.])(model|language_model|backbone|self_attn)\.")
+_WRAPPERS = re.compile(r"(?<![^.])(model|language_model|backbone|self_attn|routed_experts)\.")
 
 
 def engine_key(path: str) -> str:

@@ -1,11 +1,10 @@
 """vLLM's real routes, request classes and buffer unpacking, around no model: it has no NVFP4 on a CPU.
 
-Run by `readers_python()` with a folder and a listening socket's descriptor. Files in the folder take
-the place of NCCL and of the model's logprobs, and received.safetensors gets what was unpacked.
+Run by `readers_python()` with a listening socket's descriptor and a folder. A file there takes the place of
+NCCL, and received.safetensors gets what was unpacked. transformers computes the logprobs from those tensors.
 """
 
 import asyncio
-import json
 import socket
 import sys
 from pathlib import Path
@@ -14,14 +13,15 @@ from types import SimpleNamespace
 import torch
 import uvicorn
 from fastapi import FastAPI
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM
 from vllm.distributed.weight_transfer.nccl_engine import NCCLWeightTransferEngine
 from vllm.distributed.weight_transfer.packed_tensor import _Unpacker
 from vllm.entrypoints.openai.completion import protocol
 from vllm.entrypoints.rl.online.api_router import router
 from vllm.logprobs import Logprob
 
-FOLDER = Path(sys.argv[1])
+FOLDER = Path(sys.argv[2])
 
 
 class Worker:
@@ -69,6 +69,24 @@ class Worker:
         return self.version
 
 
+def received_model():
+    """Decoded by the layout's definition alone."""
+    stored, weights = load_file(FOLDER / "received.safetensors"), {}
+    values = torch.tensor([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
+    for name, tensor in stored.items():
+        if tensor.dtype == torch.uint8:
+            codes = torch.stack([tensor & 15, tensor >> 4], -1).flatten(-2).long()
+            scales = stored[f"{name}_scale"].float().repeat_interleave(16, -1) * stored[f"{name}_scale_2"]
+            weights[name] = (values[codes] * scales).bfloat16()
+        elif tensor.dtype == torch.bfloat16:
+            weights[name] = tensor
+    if (FOLDER / "loses_the_head").exists():
+        weights["lm_head.weight"] = weights["lm_head.weight"].roll(1, 0)
+    AutoConfig.from_pretrained(FOLDER).save_pretrained(FOLDER / "decoded")
+    save_file(weights, FOLDER / "decoded" / "model.safetensors")
+    return AutoModelForCausalLM.from_pretrained(FOLDER / "decoded", dtype=torch.bfloat16)
+
+
 app = FastAPI()
 app.include_router(router)
 app.state.engine_client = Worker()
@@ -78,7 +96,9 @@ app.get("/health")(lambda: None)
 @app.post("/v1/completions")
 def complete(request: protocol.CompletionRequest):
     assert not app.state.engine_client.paused and not request.model_extra and request.prompt_logprobs == 0
-    logprobs = json.loads((FOLDER / "logprobs.json").read_text())
+    tokens = torch.tensor(request.prompt)
+    logits = received_model()(tokens).logits[:, :-1].float()
+    logprobs = logits.log_softmax(-1).gather(-1, tokens[:, 1:, None])[..., 0].tolist()
     choices = [
         protocol.CompletionResponseChoice(
             index=index,
@@ -93,4 +113,4 @@ def complete(request: protocol.CompletionRequest):
     return protocol.CompletionResponse(model="", choices=choices, usage=protocol.UsageInfo()).model_dump()
 
 
-uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([socket.socket(fileno=int(sys.argv[2]))])
+uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([socket.socket(fileno=int(sys.argv[1]))])

@@ -58,6 +58,14 @@ def write_recipe(folder, text):
     return folder / "mine.yaml"
 
 
+@torch.no_grad()
+def nudge(chunks, share=0.01, seed=0):
+    """The same on every replica of a shard, as an optimizer's step is."""
+    for tensor in (tensor for chunk in chunks for tensor in chunk.parameters()):
+        chosen = torch.rand(tensor.shape, generator=torch.Generator().manual_seed(seed)) < share
+        tensor[chosen.to(tensor.device)] *= 0.9
+
+
 class Recorder(Engine):
     """Keeps what it is sent. `faults` holds a function to call at the start of a step, by the step's name."""
 

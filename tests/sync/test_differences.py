@@ -3,7 +3,6 @@
 import logging
 
 import pytest
-import torch
 import torch.distributed as dist
 
 from megatron_nvfp4 import InputError, RunError
@@ -12,19 +11,11 @@ from megatron_nvfp4.sync import WeightSync
 from tests.support.models import config_of, layout, megatron_model
 from tests.support.plugin_engine import PluginEngine
 from tests.support.ranks import run_on_ranks
-from tests.sync.cases import Recorder, write_recipe
+from tests.sync.cases import Recorder, nudge, write_recipe
 
 CONFIG, RECIPE = config_of("qwen3_moe"), "nvfp4-rl"
 EVERY_LINEAR = "extends: nvfp4-w4a16\nrules: [{layers: 0-2, precision: nvfp4}]"
 SMALL = {"bucket_bytes": 20_000, "staging_bytes": 70_000}
-
-
-@torch.no_grad()
-def nudge(chunks, share=0.01, seed=0):
-    """The same on every replica of a shard, as an optimizer's step is."""
-    for tensor in (tensor for chunk in chunks for tensor in chunk.parameters()):
-        chosen = torch.rand(tensor.shape, generator=torch.Generator().manual_seed(seed)) < share
-        tensor[chosen.to(tensor.device)] *= 0.9
 
 
 def bytes_of(recorder):

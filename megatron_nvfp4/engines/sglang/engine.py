@@ -16,7 +16,7 @@ from megatron_nvfp4.engines.sglang.checksums import ChangedChecksums, Checksums,
 from megatron_nvfp4.engines.sglang.disk import Disk
 from megatron_nvfp4.engines.sglang.tensors import Tensors, shares_our_gpu
 from megatron_nvfp4.engines.sglang.transport import Transport, pause
-from megatron_nvfp4.errors import InputError, RunError
+from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.packing.buckets import FilledBucket
 from megatron_nvfp4.targets.engine import PLUGIN
 
@@ -140,8 +140,7 @@ class SGLangEngine(RemoteEngine):
     def close(self) -> None:
         self._transport.drop()
         if self.plugin:
-            with suppress(InputError, RunError):
-                self.plugin.leave(CLEANUP_SECONDS)
+            self.plugin.leave(CLEANUP_SECONDS)
 
     def _ask_plugin(self, request: dict[str, Any], timeout: float | None) -> list[Any]:
         body = {"action": PLUGIN, "selector": "target", "names": [json.dumps(request)]}

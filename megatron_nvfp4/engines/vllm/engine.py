@@ -1,28 +1,42 @@
 """vLLM's server, through its NCCL weight transfer with packed buffers."""
 
 import base64
+import json
+import os
 from contextlib import suppress
 from itertools import groupby
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from megatron_nvfp4.engines.base import LogprobCheck, Manifest
 from megatron_nvfp4.engines.http import Refusal, Server
-from megatron_nvfp4.engines.remote import CLEANUP_SECONDS, PROBE_TOLERANCE, RemoteEngine, choose
+from megatron_nvfp4.engines.plugin import Plugin
+from megatron_nvfp4.engines.remote import (
+    CLEANUP_SECONDS,
+    PROBE_TOLERANCE,
+    RemoteEngine,
+    choose,
+    warn_if_nccl_differs,
+)
 from megatron_nvfp4.engines.vllm.nccl import Communicator
 from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.packing.buckets import Bucket, FilledBucket
+from megatron_nvfp4.targets.engine import PLUGIN
 
 # vLLM starts every tensor of a packed buffer on a multiple of this.
 _ALIGNMENT = 16
 
 
 class VLLMEngine(RemoteEngine):
-    """A server that was started on an export of the same model and recipe, on other GPUs than the sender's.
+    """A server that was started on an export of the same model and recipe.
 
-    It needs VLLM_SERVER_DEV_MODE=1 and `--weight-transfer-config '{"backend": "nccl"}'`. `check` is
-    `probe` or `none`, since it hashes repacked bytes. The other arguments are those of `SGLangEngine`.
+    It needs VLLM_SERVER_DEV_MODE=1. With the serving plugin, give `check="digest"`; it may then share the
+    sender's GPU, or read updates from `folder`. Without it, the server also needs
+    `--weight-transfer-config '{"backend": "nccl"}'`, and `check` is `probe` or `none`, since vLLM hashes
+    repacked bytes. The other arguments are those of `SGLangEngine`.
     """
 
     def __init__(
@@ -34,17 +48,32 @@ class VLLMEngine(RemoteEngine):
         sender: int | None = None,
         timeout: float = 600,
         start_timeout: float = 1800,
+        folder: str | os.PathLike[str] | None = None,
     ) -> None:
         super().__init__(Server("vLLM", url, timeout), sender, probe_tolerance, start_timeout)
-        self._check = choose("check", check, ("probe", "none"))
+        self._check = choose("check", check, ("digest", "probe", "none"))
+        if folder is not None and check != "digest":
+            raise InputError("Only the serving plugin reads updates from a folder. Give check='digest'.")
+        self._folder = None if folder is None else Path(folder).expanduser().resolve()
         self._group: Communicator | None = None
 
     def connect(self, manifest: Manifest) -> str:
         try:
-            size = 1 + self._server.get("get_world_size")["world_size"]
+            with self._server.reading("/get_world_size"):
+                size = 1 + self._server.get("get_world_size")["world_size"]
         except Refusal as refusal:
             raise InputError(f"{refusal}. Start it with VLLM_SERVER_DEV_MODE=1.") from None
         self.close()
+        if self._check == "digest":
+            self.plugin = Plugin(self._server, self._ask_plugin, self._folder)
+            try:
+                self.plugin.connect(manifest)
+            except Refusal as refusal:
+                raise InputError(
+                    f"{refusal}. Start it with the flags of `megatron-nvfp4 emit RECIPE --for vllm --plugin`."
+                ) from None
+            return self._check
+        warn_if_nccl_differs(self._server.name, manifest.device)
         self._buffer = torch.empty(
             max(map(_aligned_size, manifest.buckets)), dtype=torch.uint8, device=manifest.device
         )
@@ -66,6 +95,8 @@ class VLLMEngine(RemoteEngine):
 
     def begin(self) -> None:
         self._pause()
+        if self.plugin:
+            return
         try:
             self._server.post("start_weight_update")
         except Refusal:
@@ -89,25 +120,28 @@ class VLLMEngine(RemoteEngine):
         )
 
     def finish(self, probe: LogprobCheck | None) -> float | None:
-        self._server.post("finish_weight_update")
+        if not self.plugin:
+            self._server.post("finish_weight_update")
         if self._check != "probe" or probe is None:
             return None
         self._server.post("resume")
         request = {"prompt": probe.sequences, "max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}
-        choices = sorted(
-            self._server.post("v1/completions", request)["choices"], key=lambda choice: choice["index"]
-        )
-        found = [
-            [
-                ranked[str(token)]["logprob"]
-                for token, ranked in zip(tokens[1:], choice["prompt_logprobs"][1:], strict=False)
+        answer = self._server.post("v1/completions", request)
+        with self._server.reading("/v1/completions"):
+            choices = sorted(answer["choices"], key=lambda choice: choice["index"])
+            found = [
+                [
+                    ranked[str(token)]["logprob"]
+                    for token, ranked in zip(tokens[1:], choice["prompt_logprobs"][1:], strict=False)
+                ]
+                for tokens, choice in zip(probe.sequences, choices, strict=False)
             ]
-            for tokens, choice in zip(probe.sequences, choices, strict=False)
-        ]
-        return probe.require_close(found, self._tolerance, self._server.name)
+            return probe.require_close(found, self._tolerance, self._server.name)
 
     def publish(self, version: int) -> None:
         self._server.post("update_weight_version", {"new_version": str(version)})
+        if self.plugin:
+            self.plugin.accept()
         self._server.post("resume")
 
     def halt(self) -> None:
@@ -118,6 +152,12 @@ class VLLMEngine(RemoteEngine):
         if self._group is not None:
             self._group.abort()
         self._group = None
+        if self.plugin:
+            self.plugin.leave(CLEANUP_SECONDS)
+
+    def _ask_plugin(self, request: dict[str, Any], timeout: float | None) -> list[Any]:
+        body = {"method": PLUGIN, "args": [json.dumps(request)]}
+        return self._server.post("collective_rpc", body, timeout)["results"]
 
     def _pause(self, timeout: float | None = None) -> None:
         self._server.post("pause?mode=abort", timeout=timeout)

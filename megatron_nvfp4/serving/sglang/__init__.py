@@ -1,10 +1,9 @@
 """Adds `--quantization megatron_nvfp4` to SGLang, which calls `register` in each of its processes."""
 
-import inspect
 import logging
-import pkgutil
 from importlib.metadata import version
 
+from megatron_nvfp4.serving.signatures import first_difference
 from megatron_nvfp4.targets.engine import PLUGIN
 
 _LOADER = "sglang.srt.model_loader.loader"
@@ -27,7 +26,7 @@ _logger = logging.getLogger(__name__)
 
 def register() -> None:
     """SGLang only logs a plugin's failure. So the flag is added last, and is refused if anything failed."""
-    if changed := next((target for target in _RELIED_ON if not _is_as_expected(target)), None):
+    if changed := first_difference(_RELIED_ON):
         _logger.warning(
             "--quantization %s is not available in SGLang %s, whose %s differs from SGLang 1.0.1's. "
             "Install sglang==1.0.1.",
@@ -52,10 +51,3 @@ def register() -> None:
         table.clear()
         table.update({PLUGIN: RecipeConfig} | stock)
     add_quantization_method_choices([PLUGIN])
-
-
-def _is_as_expected(target: str) -> bool:
-    try:
-        return set(_RELIED_ON[target]) <= set(inspect.signature(pkgutil.resolve_name(target)).parameters)
-    except (ImportError, AttributeError):
-        return False

@@ -9,7 +9,6 @@ import torch
 from sglang.srt.runtime_context import get_parallel
 from torch import Tensor, nn
 
-from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.serving.checked_load import CheckedLoad
 from megatron_nvfp4.serving.holdings import Holdings
 from megatron_nvfp4.serving.receiver import Receiver
@@ -71,7 +70,8 @@ class Attachment(nn.Module):
             return stock_load(self._load.sift(weights), *arguments, **options)
 
         model.load_weights = load_weights
-        model.begin_full_weight_load, model.validate_loaded_weights = self._load.finish, self._validate
+        model.begin_full_weight_load = self._load.finish
+        model.validate_loaded_weights = self._load.require_complete
 
     def start(self, runner: Any) -> None:
         self._runner = runner
@@ -104,11 +104,3 @@ class Attachment(nn.Module):
 
     def release(self) -> None:
         self._runner.model._weights_invalid_error = None
-
-    def _validate(self) -> None:
-        if problems := self._load.finish():
-            more = f", and {len(problems) - 1} more tensors are wrong" if problems[1:] else ""
-            raise InputError(
-                f"The checkpoint does not fit its config and recipe: {problems[0]}{more}. Write it again "
-                "with `megatron-nvfp4 export`."
-            )

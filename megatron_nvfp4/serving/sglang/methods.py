@@ -8,12 +8,10 @@ from sglang.srt.layers.quantization.base_config import (
     LinearMethodBase,
     QuantizationConfig,
 )
-from torch import Tensor
 
 from megatron_nvfp4.errors import InputError
-from megatron_nvfp4.models.shapes import Linear
-from megatron_nvfp4.serving.packed_layers import ServedExperts, ServedLinear
-from megatron_nvfp4.serving.served_model import ServedModel, engine_key
+from megatron_nvfp4.serving.packed_layers import ServedExperts
+from megatron_nvfp4.serving.quantization import ConfigParts, LinearParts
 from megatron_nvfp4.targets.engine import PLUGIN
 
 # Settings of SGLang's experts that make them more than plain SwiGLU, with their plain values.
@@ -28,34 +26,7 @@ _PLAIN_EXPERTS = {
 }
 
 
-class RecipeConfig(QuantizationConfig):
-    served: ServedModel | None = None
-    """Set just before the model is built. A draft model has none, and stays as SGLang builds it."""
-
-    @classmethod
-    def get_name(cls) -> str:
-        return PLUGIN
-
-    @classmethod
-    def get_supported_act_dtypes(cls) -> list[torch.dtype]:
-        return [torch.bfloat16]
-
-    @classmethod
-    def get_min_capability(cls) -> int:
-        return 80
-
-    @staticmethod
-    def get_config_filenames() -> list[str]:
-        return []
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "RecipeConfig":
-        return cls()
-
-    @classmethod
-    def override_quantization_method(cls, hf_quant_cfg: Any, user_quant: str | None) -> str | None:
-        return PLUGIN if user_quant == PLUGIN else None
-
+class RecipeConfig(ConfigParts, QuantizationConfig):
     def get_scaled_act_names(self) -> list[str]:
         return []
 
@@ -63,7 +34,7 @@ class RecipeConfig(QuantizationConfig):
         return False
 
     def is_linear_unquantized(self, prefix: str) -> bool:
-        return not self._quantized_parts(prefix)
+        return not self.quantized_parts(prefix)
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
         from sglang.srt.layers.linear import LinearBase
@@ -71,13 +42,9 @@ class RecipeConfig(QuantizationConfig):
         from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
 
         if isinstance(layer, LinearBase):
-            parts = self._quantized_parts(prefix)
+            parts = self.quantized_parts(prefix)
             return RecipeLinear(self, parts) if parts else UnquantizedLinearMethod()
         return RecipeExperts(self) if self.served and isinstance(layer, FusedMoE) else None
-
-    def _quantized_parts(self, prefix: str) -> list[Linear]:
-        parts = self.served.modules.get(engine_key(prefix), []) if self.served else []
-        return parts if self.served and parts and self.served.numerics(parts[0]).weights else []
 
 
 class RecipeExperts(FusedMoEMethodBase):
@@ -125,21 +92,5 @@ class RecipeExperts(FusedMoEMethodBase):
         return StandardCombineInput(hidden_states=self._experts(hidden, routes.topk_ids, probs))
 
 
-class RecipeLinear(LinearMethodBase):
-    def __init__(self, quant_config: RecipeConfig, parts: list[Linear]) -> None:
-        self.quant_config, self._parts = quant_config, parts
-
-    def create_weights(
-        self, layer: Any, input_size_per_partition: int, output_partition_sizes: list[int], *_: Any, **__: Any
-    ) -> None:
-        served = self.quant_config.served
-        assert served is not None
-        self._linear = ServedLinear(
-            layer, served, self._parts, output_partition_sizes, input_size_per_partition
-        )
-
-    def process_weights_after_loading(self, layer: Any) -> None:
-        self._linear.refresh()
-
-    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return self._linear(x, bias)
+class RecipeLinear(LinearParts, LinearMethodBase):
+    pass

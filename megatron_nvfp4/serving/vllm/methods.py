@@ -1,0 +1,66 @@
+"""The recipe as one of vLLM's quantization methods."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
+from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+
+from megatron_nvfp4.errors import InputError
+from megatron_nvfp4.models.shapes import Linear
+from megatron_nvfp4.serving.packed_layers import ServedExperts
+from megatron_nvfp4.serving.quantization import ConfigParts, LinearParts
+from megatron_nvfp4.serving.served_model import ServedModel, engine_key
+from megatron_nvfp4.targets.engine import PLUGIN
+
+
+class RecipeConfig(ConfigParts, QuantizationConfig):
+    def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
+        if self.served is None:
+            raise InputError(f"--quantization {PLUGIN} needs its own loader. Add --load-format {PLUGIN}.")
+        if isinstance(layer, LinearBase):
+            parts = self.quantized_parts(prefix)
+            return RecipeLinear(self, parts) if parts else UnquantizedLinearMethod()
+        if isinstance(layer, RoutedExperts):
+            return RecipeExperts(layer.moe_config, self.served, self.served.modules[engine_key(prefix)])
+        return None
+
+
+class RecipeLinear(LinearParts, LinearMethodBase):
+    pass
+
+
+class RecipeExperts(FusedMoEMethodBase):
+    """BF16 layers too: their activation and combine then round as the trainer's do."""
+
+    def __init__(self, moe: Any, served: ServedModel, linears: list[Linear]) -> None:
+        super().__init__(moe)
+        self._served, self._linears = served, linears
+
+    def create_weights(self, layer: Any, num_experts: int, **_: Any) -> None:
+        if self.moe.tp_size > 1:
+            raise InputError(
+                "Tensor parallelism would split each expert, but a token's scale needs its whole row. "
+                "Add --enable-expert-parallel."
+            )
+        extras = layer.swiglu_limit, layer.apply_router_weight_on_input, layer.activation.value != "silu"
+        if any(extras) or layer.expert_map_manager.num_fused_shared_experts:
+            raise InputError(
+                "The plugin computes plain SwiGLU experts, apart from any shared ones, and this model has "
+                f"others. Serve it without --quantization {PLUGIN}."
+            )
+        self._experts = ServedExperts(layer, self._served, self._linears, num_experts)
+
+    def get_fused_moe_quant_config(self, layer: Any) -> None:
+        """None of vLLM's kernels runs."""
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        self._experts.refresh()
+
+    def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **_: Any) -> Tensor:
+        chosen = topk_ids.long()
+        if layer.expert_map is not None:
+            chosen = layer.expert_map[chosen].masked_fill(chosen < 0, -1)
+        return self._experts(x, chosen, topk_weights)
