@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
@@ -103,6 +104,17 @@ def test_every_kernel_of_bitwise_mode_compiles(capability):
         token_logprobs(logits, tokens).sum().backward()
     check(kernels, capability)
     assert {kernel.name for kernel in kernels.values()} == launched(BITWISE)
+
+
+def test_a_table_of_addresses_is_kept_while_its_matrix_lives():
+    from megatron_nvfp4.numerics.kernels.gpu.memory import kept_table
+
+    matrix = torch.zeros(2, 2)
+    table = weakref.ref(kept_table((48, 16), matrix, 16, 4, None))
+    assert kept_table((48, 16), matrix, 16, 4, None) is table() and table().tolist() == [2, 0]
+    assert kept_table((80, 16), matrix, 16, 4, None).tolist() == [4, 0]
+    del matrix
+    assert table() is None
 
 
 def test_token_counts_cause_no_recompiling():

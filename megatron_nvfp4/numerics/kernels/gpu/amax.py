@@ -24,7 +24,7 @@ def matrix_amax(matrices: list[Tensor]) -> Tensor:
     bits = matrices[0].new_zeros(len(matrices), dtype=torch.int32)
     size = matrices[0].numel()
     grid = triton.cdiv(size, _TILE), len(matrices)
-    _matrix_amax[grid](matrices[0], address_table(addresses, bits), bits, size, _TILE)
+    _matrix_amax[grid](matrices[0], address_table(addresses, matrices[0]), bits, size, _TILE)
     return bits.view(torch.float32)
 
 

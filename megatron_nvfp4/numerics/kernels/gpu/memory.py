@@ -1,15 +1,17 @@
 """Hands tensors to kernels: dense, aligned, and by address where experts are allocated apart."""
 
-from functools import lru_cache
 from math import gcd
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 # Kernel arguments are limited to 4 KiB.
 _ADDRESSES_A_LAUNCH = 256
+_TABLES_A_MATRIX = 16
+_kept = WeakIdKeyDictionary()
 
 
 def dense(x: Tensor) -> Tensor:
@@ -32,11 +34,11 @@ def locate(matrices: list[Tensor]) -> tuple[list[Tensor], tuple[int, ...]]:
 
 
 def address_table(addresses: tuple[int, ...], like: Tensor, origin: int = 0, shift: int = 0) -> Tensor | None:
-    """`(address - origin) >> shift` for each, on `like`'s device; None for a single address."""
+    """`(address - origin) >> shift` for each, or None for a single address. `like` is one of the matrices."""
     if len(addresses) == 1:
         return None
     if like.is_cuda and not torch.cuda.is_current_stream_capturing():
-        return _kept_table(addresses, origin, shift, torch.cuda.current_stream())
+        return kept_table(addresses, like, origin, shift, torch.cuda.current_stream())
     # A graph would outlive a kept table, so there they travel as kernel arguments.
     table = like.new_empty(len(addresses), dtype=torch.int64)
     for first in range(0, len(addresses), _ADDRESSES_A_LAUNCH):
@@ -46,11 +48,16 @@ def address_table(addresses: tuple[int, ...], like: Tensor, origin: int = 0, shi
     return table
 
 
-@lru_cache(maxsize=4096)
-def _kept_table(addresses: tuple[int, ...], origin: int, shift: int, stream: torch.cuda.Stream) -> Tensor:
-    """Parameters stay where they are, so one copy from the host serves a whole run."""
-    table = torch.tensor([(address - origin) >> shift for address in addresses], device="cpu").pin_memory()
-    return table.to(stream.device, non_blocking=True)
+def kept_table(addresses: tuple[int, ...], owner: Tensor, origin: int, shift: int, stream: object) -> Tensor:
+    """Parameters stay where they are, so one copy from the host serves for as long as `owner` lives."""
+    tables, key = _kept.setdefault(owner, {}), (addresses, origin, shift, stream)
+    if (table := tables.get(key)) is None:
+        table = torch.tensor([(address - origin) >> shift for address in addresses], device="cpu")
+        table = table.pin_memory().to(owner.device, non_blocking=True) if owner.is_cuda else table
+        if len(tables) == _TABLES_A_MATRIX:
+            tables.clear()
+        tables[key] = table
+    return table
 
 
 @triton.jit(do_not_specialize=["origin", "shift"])
