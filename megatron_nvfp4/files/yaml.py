@@ -101,7 +101,7 @@ class _Loader(yaml.SafeLoader):
         is_alias = self.check_event(yaml.AliasEvent)
         node: Any = super().compose_node(parent, index)
         self.depth -= 1
-        if isinstance(node, yaml.ScalarNode):
+        if node.id == "scalar":
             node.size = (1, len(node.value), 0)
         elif not is_alias:
             inner = node.value if node.id == "sequence" else [part for pair in node.value for part in pair]
@@ -136,7 +136,7 @@ class _Loader(yaml.SafeLoader):
         tag = node.tag.removeprefix(_STANDARD_TAG)
         raise _Refusal(node.start_mark, f"the tag '{tag}' is not supported. Write a plain value.")
 
-    yaml_constructors: ClassVar[dict] = {  # type: ignore[misc]
+    yaml_constructors: ClassVar[dict] = {
         None: refuse_tag,
         _TEXT: yaml.SafeLoader.construct_yaml_str,
         f"{_STANDARD_TAG}seq": yaml.SafeLoader.construct_yaml_seq,

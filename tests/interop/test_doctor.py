@@ -13,7 +13,7 @@ pytestmark = pytest.mark.interop
 RUN_DOCTOR = """
 import json, sys
 from megatron_nvfp4 import load_recipe
-from megatron_nvfp4.study.doctor import run_checks
+from megatron_nvfp4.study.doctor.preflight import run_checks
 checks = {name: run_checks(load_recipe(name)) for name in sys.argv[1:]}
 print(json.dumps({name: {c.name: [c.status, c.detail] for c in checks[name]} for name in checks}))
 """

@@ -174,7 +174,7 @@ class Expander:
         variable: Variable | None
         if name in ("0", "BASH_SOURCE"):
             path = self._state.launch.locate(self._script.source)
-            variable = path and Variable(str(path.absolute()))
+            variable = Variable(str(path.absolute())) if path else None
         elif name == "PWD" and name not in self._state.process.variables:
             variable = Variable(str(self._state.process.folder))
         elif name in ("@", "*") or name.isdigit():
