@@ -44,11 +44,11 @@ def _jobs(linear: ExpertLinear, probs: torch.dtype, device: torch.device) -> Ite
         zeros(2, linear.outputs, linear.inputs),
     )
     counts = torch.ones(2, dtype=torch.int64, device=device)
-    source = (x.repeat(1, 2), zeros(2, dtype=probs)) if linear.after_swiglu else (x, None)
+    source, weighting = (x.repeat(1, 2), zeros(2, dtype=probs)) if linear.after_swiglu else (x, None)
     yield partial(matmul.weight_gradient, grad, x, counts)
     if fmt is None:
         for weights in (stack, stack.unbind()):
-            yield partial(matmul.forward_product, *source, weights, counts, None)
+            yield partial(matmul.forward_product, source, weighting, weights, counts, None)
         yield partial(matmul.input_gradient, grad, stack.unbind(), counts)
         return
     amax = zeros(2, dtype=torch.float32)
@@ -57,12 +57,9 @@ def _jobs(linear: ExpertLinear, probs: torch.dtype, device: torch.device) -> Ite
     yield partial(quantize_experts, stack.unbind(), fmt)
     yield partial(matmul.input_gradient, grad, packed, counts)
     if activations is not None:
-        yield partial(quantize_input, *source, counts, activations, None, with_products=True)
-    rows = (
-        x,
-        amax if isinstance(activations, NVFP4) else None,
-        activations and operators.format_key(activations),
-    )
+        yield partial(quantize_input, source, weighting, counts, activations, None, with_products=True)
+    key = None if activations is None else operators.format_key(activations)
+    rows = x, amax if isinstance(activations, NVFP4) else None, key
     parts = codes, scales, packed.amax, operators.format_key(fmt)
     for sources in [None] if linear.after_swiglu else [None, counts.int()]:
         yield partial(operators.packed_product, *rows, *parts, counts, None, x.dtype, sources)

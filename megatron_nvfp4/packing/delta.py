@@ -58,7 +58,7 @@ def find_changes(new: Tensor, old: Tensor) -> Changes | None:
 
 def find_changes_in(new: Tensor, old: Tensor, spans: Sequence[slice]) -> list[Changes | None]:
     """As `find_changes` for each span, but in as many launches as for one. The gaps between must be equal."""
-    aligned = len(new) | new.storage_offset() | old.storage_offset()
+    aligned = len(new) | int(new.storage_offset()) | int(old.storage_offset())
     unit = 1 if aligned % _WORD else _WORD
     # Few words change, so only those are looked at byte by byte.
     new_words, old_words = (side.view(torch.int64) if unit == _WORD else side for side in (new, old))

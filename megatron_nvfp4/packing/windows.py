@@ -86,7 +86,7 @@ def as_bytes(stack: Tensor) -> Tensor:
 
 def copy_bytes(target: Tensor, source: Tensor) -> None:
     """Of two windows' bytes. A GPU copies strided rows several times faster eight bytes at a time."""
-    sizes = target.shape[2] | target.storage_offset() | source.storage_offset()
+    sizes = target.shape[2] | int(target.storage_offset()) | int(source.storage_offset())
     if not (sizes | target.stride(0) | target.stride(1) | source.stride(0) | source.stride(1)) % 8:
         target, source = target.view(torch.int64), source.view(torch.int64)
     target.copy_(source)

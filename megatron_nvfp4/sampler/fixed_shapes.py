@@ -64,7 +64,7 @@ class FixedShapes:
             torch.tensor(spans, dtype=torch.int32, device=device), max(sizes), slots=self._slots
         )
         positions = torch.cat([torch.arange(size) for size in sizes])
-        inputs = (part.to(device) for part in (torch.cat(prompts), positions, prompt_lines))
+        inputs = torch.cat(prompts).to(device), positions.to(device), prompt_lines.to(device)
         return self._forward(*inputs, sequences, torch.tensor(ends, device=device) - 1)[rows], ends
 
     def keep(self, rows: list[int]) -> None:

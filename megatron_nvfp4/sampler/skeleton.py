@@ -18,7 +18,7 @@ def transformers_config(shapes: ModelShapes) -> Any:
         "model_type": shapes.family.transformers_type or shapes.model_type
     }
     # Weights are decoded as they are read, and a multimodal model's other parts are not built.
-    for key in ("quantization_config", "vision_config", shapes.family.config_section):
+    for key in ("quantization_config", "vision_config", shapes.family.config_section or ""):
         written.pop(key, None)
     try:
         config = AutoConfig.for_model(**written)

@@ -64,11 +64,12 @@ def tune(device: torch.device) -> Iterator[tuple[str, Tiling, float]]:
     write_atomically(file, json.dumps({"version": VERSION, "tilings": chosen}))
 
 
-def _weights(device: torch.device, fmt: Format) -> list[QuantizedTensor]:
-    shapes = (2 * _WIDTH, _HIDDEN), (_HIDDEN, _WIDTH)
-    return [
-        quantize_experts([torch.randn(shape, device=device).bfloat16()] * _EXPERTS, fmt) for shape in shapes
-    ]
+def _weights(device: torch.device, fmt: Format) -> tuple[QuantizedTensor, QuantizedTensor]:
+    fc1, fc2 = (
+        quantize_experts([torch.randn(shape, device=device).bfloat16()] * _EXPERTS, fmt)
+        for shape in ((2 * _WIDTH, _HIDDEN), (_HIDDEN, _WIDTH))
+    )
+    return fc1, fc2
 
 
 def _time(chosen: dict[str, Tiling], job: str, tiling: Tiling, layer: Callable[[], Tensor]) -> float:

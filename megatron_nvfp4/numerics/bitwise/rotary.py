@@ -36,4 +36,5 @@ class _Rotation(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return operators.rotate(grad, *ctx.angles, True), None, None
+        table, positions = ctx.angles
+        return operators.rotate(grad, table, positions, True), None, None

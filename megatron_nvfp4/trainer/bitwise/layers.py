@@ -95,8 +95,9 @@ def _edges(packed: Any, rows: int) -> list[int]:
 class _MLP:
     def forward(self: Any, x: Tensor, per_token_scale: Tensor | None = None, **_: Any) -> tuple[Tensor, None]:
         hidden, _ = self.linear_fc1(x)
-        weighted = per_token_scale is not None  # as one of `SequentialMLP`'s experts
-        return self.linear_fc2(weighted_swiglu(hidden, per_token_scale) if weighted else dense.swiglu(hidden))
+        if per_token_scale is None:
+            return self.linear_fc2(dense.swiglu(hidden))
+        return self.linear_fc2(weighted_swiglu(hidden, per_token_scale))  # one of `SequentialMLP`'s experts
 
 
 class _SharedExpert:

@@ -16,7 +16,7 @@ def with_exact_router(layer: Any, model: Architecture, config: Any) -> Any:
     topk, groups = config.moe_router_topk, config.moe_router_group_topk
     other_groups = groups and topk // groups != model.group_score_experts
     other_weights = config.moe_router_score_function == "sigmoid" and model.normalizes_weights != (topk > 1)
-    parts = getattr(mlp := layer.submodules.mlp, "keywords", {}).get("submodules")
+    parts: Any = getattr(mlp := layer.submodules.mlp, "keywords", {}).get("submodules")
     if not ((other_groups or other_weights) and hasattr(parts, "router")):
         return layer
     mlp = partial(mlp, submodules=replace(parts, router=partial(_Router, model)))

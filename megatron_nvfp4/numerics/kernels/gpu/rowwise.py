@@ -15,7 +15,7 @@ _ROUTER_TILE = 128
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     out = x.new_empty(x.shape)
-    grid, rows, columns = _tiling(*x.shape, _TILE)
+    grid, rows, columns = _tiling(len(x), x.shape[1], _TILE)
     _rms_norm[grid](
         dense(x), dense(weight), out, len(x), eps, x.shape[1], rows, columns, enable_fp_fusion=False
     )
@@ -34,14 +34,14 @@ def rotate(x: Tensor, table: Tensor, positions: Tensor, backwards: bool) -> Tens
 
 def top_experts(logits: Tensor, count: int) -> Tensor:
     chosen = logits.new_empty(len(logits), count, dtype=torch.int64)
-    grid, rows, columns = _tiling(*logits.shape, _ROUTER_TILE)
+    grid, rows, columns = _tiling(len(logits), logits.shape[1], _ROUTER_TILE)
     _top_experts[grid](dense(logits), chosen, len(logits), logits.shape[1], count, rows, columns, num_warps=1)
     return chosen
 
 
 def expert_probs(logits: Tensor, chosen: Tensor, among_chosen: bool) -> Tensor:
     probs = logits.new_empty(chosen.shape)
-    grid, rows, columns = _tiling(*logits.shape, _ROUTER_TILE)
+    grid, rows, columns = _tiling(len(logits), logits.shape[1], _ROUTER_TILE)
     _expert_probs[grid](
         dense(logits), dense(chosen), probs, len(logits), logits.shape[1], chosen.shape[1], among_chosen,
         rows, columns, num_warps=1, enable_fp_fusion=False,
