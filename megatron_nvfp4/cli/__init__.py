@@ -29,7 +29,10 @@ from megatron_nvfp4.errors import InputError, RunError
 __all__ = ["main"]
 
 app = typer.Typer(
-    help="Stable 4-bit reinforcement learning on Megatron-Core MoE models, chosen by one recipe name.",
+    help="Stable 4-bit (NVFP4) reinforcement learning on Megatron-Core mixture-of-experts models.\n\n"
+    "A recipe, such as nvfp4-rl, says which layers are quantized and how. The trainer, the checkpoint and "
+    "the sampler all follow it. To see a first run, try: megatron-nvfp4 train --recipe nvfp4-rl",
+    epilog="Every command exits with 0 if all is well, 1 for findings or a failed run, and 2 for bad input.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

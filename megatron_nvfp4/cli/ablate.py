@@ -15,24 +15,39 @@ from megatron_nvfp4.cli.output import print_json, print_table
 
 
 def ablate(
-    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder, or an ablation's to continue.")],
+    out: Annotated[
+        Path,
+        typer.Option(
+            metavar="DIR", help="The folder for the runs and the report. Name an earlier one to continue it."
+        ),
+    ],
     config: RunConfigArgument = None,
     recipes: Annotated[
         list[str] | None,
-        typer.Option("--recipe", metavar="RECIPE", help="Once for each. Left out: the published design."),
+        typer.Option(
+            "--recipe",
+            metavar="RECIPE",
+            help="A recipe to compare with bf16. You can repeat this option. The default is eight recipes "
+            "that repeat the published comparison.",
+        ),
     ] = None,
     seeds: Annotated[
-        int | None, typer.Option(min=1, max=1000, help="How many, from the config's seed on. Left out: 5.")
+        int | None,
+        typer.Option(min=1, max=1000, help="The number of seeds for each recipe. The default is 5."),
     ] = None,
     model: OptionalModelOption = None,
     prompts: PromptsOption = None,
     overrides: OverridesOption = None,
     spike_factor: Annotated[
-        float, typer.Option(help="A gradient norm this many times the recent median is a spike.")
+        float, typer.Option(help="Count a gradient norm above this many times the recent median as a spike.")
     ] = 3.0,
     as_json: JsonOption = False,
 ) -> None:
-    """Train under several recipes and seeds from one start, and compare each with BF16."""
+    """Compare recipes with BF16 by training under each of them.
+
+    Every recipe trains from the same weights with several seeds. The report compares reward, gradient
+    spikes, and how far the trainer and the sampler disagree.
+    """
     from megatron_nvfp4.errors import InputError
     from megatron_nvfp4.rl.setup.config import load_run_config
     from megatron_nvfp4.study.ablate.design import REFERENCE, design_ablation

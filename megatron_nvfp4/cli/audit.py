@@ -7,7 +7,7 @@ import typer
 from megatron_nvfp4.cli.options import JsonOption, ModelOption
 from megatron_nvfp4.cli.output import print_json, print_table
 
-_LAUNCH_HELP = "variables and flags: KEY=value lines, `env` output, a launch script or `emit`'s output."
+_LAUNCH_HELP = "settings: a launch script, KEY=value lines, or the output of `env` or `emit`."
 
 
 def audit(
@@ -25,23 +25,26 @@ def audit(
         str | None, typer.Option(metavar="FLAGS", help="The sampler's flags, as one string.")
     ] = None,
     te_config: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Megatron's --te-precision-config-file.")
+        Path | None,
+        typer.Option(metavar="FILE", help="The file that Megatron gets as --te-precision-config-file."),
     ] = None,
     checkpoint: Annotated[
         list[Path] | None,
         typer.Option(metavar="DIR", help="The sampler's checkpoint: its folder, or one of its JSON files."),
     ] = None,
     recipe: Annotated[
-        str | None, typer.Option("--recipe", metavar="RECIPE", help="Also hold every input to this recipe.")
+        str | None,
+        typer.Option("--recipe", metavar="RECIPE", help="Also check that every input matches this recipe."),
     ] = None,
     thorough: Annotated[
-        bool, typer.Option("--thorough", help="Scan every block scale of a large checkpoint for NaN.")
+        bool, typer.Option("--thorough", help="Scan all scales of a large checkpoint for NaN, not only some.")
     ] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Find silent disagreements between a trainer and its sampler.
+    """Find settings in which a trainer and its sampler disagree.
 
-    Give whichever inputs you have. Exits with 1 if there is an error.
+    The sampler is the engine that generates responses, such as SGLang or vLLM. Give whichever inputs you
+    have; scripts are read and never executed. The exit code is 1 if the audit finds an error.
     """
     from megatron_nvfp4.audit import audit as run_audit
     from megatron_nvfp4.audit.launch_files.launch_file import read_launch

@@ -16,8 +16,8 @@ def doctor(
 ) -> None:
     """Check that this machine computes what a recipe says.
 
-    Compares TransformerEngine, FlashInfer and this package, whichever run here.
-    Exits with 1 if a check fails.
+    This quantizes test tensors with this package, and with TransformerEngine and FlashInfer if they run
+    here, and compares every byte. Run it in the job's environment. The exit code is 1 if a check fails.
     """
     from megatron_nvfp4.recipe import load_recipe
 

@@ -17,32 +17,46 @@ def emit(
     target: Annotated[
         str,
         typer.Option(
-            "--for", metavar="TARGET", help="megatron, miles, nemo-rl, sglang, sglang-online or vllm."
+            "--for",
+            metavar="TARGET",
+            help="The tool to set up: megatron, miles, nemo-rl, sglang, sglang-online or vllm.",
         ),
     ],
-    engine_gpus: Annotated[int, typer.Option(min=1, help="GPUs of one rollout engine.")] = 1,
+    engine_gpus: Annotated[int, typer.Option(min=1, help="The number of GPUs that one engine uses.")] = 1,
     pp: Annotated[
-        int | None, typer.Option(min=1, help="The trainer's pipeline stages. Left out: any number.")
+        int | None,
+        typer.Option(min=1, help="The trainer's pipeline stages. By default, the output suits any number."),
     ] = None,
     plugin: Annotated[
         bool,
         typer.Option(
-            "--plugin", help="Have this package compute the recipe, in place of the target's own settings."
+            "--plugin",
+            help="Make the target load this package, which applies the recipe. For sglang and vllm, this "
+            "selects the serving plugin, which needs no Blackwell GPU.",
         ),
     ] = False,
     bitwise: Annotated[
         bool | None,
-        typer.Option(help="With --plugin: add bitwise mode. Left out: for sglang, wherever it applies."),
+        typer.Option(
+            help="With --plugin, turn on bitwise mode, in which trainer and sampler compute identical "
+            "logprobs. By default it is on only for sglang, where the model and the recipe allow it."
+        ),
     ] = None,
     out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Write the files there, and name them by full path.")
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            help="The folder for any files that the target needs. By default, they go into the "
+            "working folder when you source the output.",
+        ),
     ] = None,
     overwrite: OverwriteOption = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Print the variables, flags and files that make a framework or engine follow a recipe.
+    """Print a recipe as the settings of a framework or an engine.
 
-    The output is Bash: source it, then pass "${RECIPE_ARGS[@]}" to the target.
+    The output is Bash that sets variables and lists flags. Source it, then pass "${RECIPE_ARGS[@]}" to the
+    target.
     """
     from megatron_nvfp4.models import describe_model, plan_model
     from megatron_nvfp4.recipe import load_recipe

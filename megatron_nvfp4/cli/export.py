@@ -12,14 +12,16 @@ def export(
         str,
         typer.Argument(
             metavar="MODEL",
-            help="A Hugging Face id or folder; or a run's folder, or a Megatron checkpoint.",
+            help="The weights: a Hugging Face id or folder, a run's folder, or a Megatron checkpoint.",
             callback=with_demo_model,
         ),
     ],
-    out: Annotated[Path, typer.Argument(metavar="OUT", help="A new folder.")],
+    out: Annotated[Path, typer.Argument(metavar="OUT", help="The new folder to write.")],
     recipe: Annotated[
         str | None,
-        typer.Option("--recipe", metavar="RECIPE", help=f"{RECIPE_HELP} Left out: the run's own."),
+        typer.Option(
+            "--recipe", metavar="RECIPE", help=f"{RECIPE_HELP} The default is the one it was trained with."
+        ),
     ] = None,
     config: Annotated[
         str | None,
@@ -31,7 +33,10 @@ def export(
     ] = None,
     device: Annotated[str, typer.Option(help="Where to quantize: auto, cpu, cuda or cuda:N.")] = "auto",
 ) -> None:
-    """Write a checkpoint in the ModelOpt layout, which SGLang and vLLM load. It needs no calibration."""
+    """Write a quantized checkpoint that SGLang and vLLM load.
+
+    The checkpoint has the layout of NVIDIA's ModelOpt, and records its recipe. No calibration data is needed.
+    """
     from megatron_nvfp4.recipe import load_recipe
     from megatron_nvfp4.trainer.notices import silence_upstream_notices
 

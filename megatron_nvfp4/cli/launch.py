@@ -111,7 +111,7 @@ class Action(StrEnum):
 
 
 def job(
-    action: Annotated[Action, typer.Argument(metavar="status|logs|wait|cancel")],
+    action: Annotated[Action, typer.Argument(metavar="status|logs|wait|cancel", help="What to do.")],
     folder: Annotated[str, typer.Argument(metavar="DIR", help="The folder that `launch` printed.")],
     cluster: Annotated[
         str | None,
@@ -123,7 +123,7 @@ def job(
     ] = None,
     lines: Annotated[int, typer.Option(min=1, help="How many lines to show from the end of each log.")] = 50,
 ) -> None:
-    """Show a launched Slurm job's state or logs, wait for it, or cancel it."""
+    """Show a Slurm job's state or logs, wait for it, or cancel it."""
     from megatron_nvfp4.launch.batch_script import import_nemo_run_without_torch, tunnel_to
     from megatron_nvfp4.launch.cluster import Cluster, load_cluster
     from megatron_nvfp4.launch.inputs import absolute

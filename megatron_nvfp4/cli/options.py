@@ -7,7 +7,7 @@ import typer
 
 from megatron_nvfp4.files.bundled import bundled_folder
 
-RECIPE_HELP = "A shipped recipe's name, or the path of a recipe file."
+RECIPE_HELP = "The name of a shipped recipe, such as nvfp4-rl, or the path of a recipe file."
 
 
 def with_demo_model(model: str | None) -> str | None:
@@ -19,7 +19,7 @@ def with_demo_model(model: str | None) -> str | None:
 _MODEL = typer.Option(
     "--model",
     metavar="MODEL",
-    help="A Hugging Face id, a folder, a config.json, or `tiny` for the demo's.",
+    help="The model: a Hugging Face id, a folder, a config.json, or `tiny` for the demo's model.",
     callback=with_demo_model,
 )
 
@@ -27,7 +27,7 @@ RecipeArgument = Annotated[str, typer.Argument(metavar="RECIPE", help=RECIPE_HEL
 ModelOption = Annotated[str, _MODEL]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
 ChangeRecipeOption = Annotated[
-    bool, typer.Option("--change-recipe", help="Allow resuming under another recipe.")
+    bool, typer.Option("--change-recipe", help="Allow resuming a checkpoint that has another recipe.")
 ]
 RunConfigArgument = Annotated[
     str | None,

@@ -19,7 +19,8 @@ def printable(text: object) -> str:
 
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        is_warning = record.levelno >= logging.WARNING and not getattr(record, "announcement", False)
+        prefix = "warning: " if is_warning else ""
         # Looked up each time, since a progress bar replaces the stream while it is shown.
         print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
 

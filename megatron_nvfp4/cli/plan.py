@@ -20,7 +20,9 @@ def plan(
     cp: Annotated[int, typer.Option(min=1, help="Context-parallel size.")] = 1,
     gpus: Annotated[
         int | None,
-        typer.Option(min=1, help="Trainer GPUs, for the memory estimate. The default is the fewest that do."),
+        typer.Option(
+            min=1, help="Trainer GPUs, for the memory estimate. The default is the fewest for the layout."
+        ),
     ] = None,
     tokens: Annotated[
         int, typer.Option(min=1, help="Tokens in a microbatch, for the memory estimate.")
@@ -30,9 +32,10 @@ def plan(
     ] = True,
     as_json: JsonOption = False,
 ) -> None:
-    """Show what a recipe does to each layer of a model, and estimate the memory that training it needs.
+    """Show what a recipe does to each layer of a model.
 
-    Needs only config.json. Exits with 1 if the parallel layout would cut a block of values in two.
+    This reads only the model's config.json, and also estimates the memory that training needs. The exit
+    code is 1 if the parallel layout would split a block of values that share a scale.
     """
     from megatron_nvfp4.errors import InputError
     from megatron_nvfp4.models import describe_model, plan_model

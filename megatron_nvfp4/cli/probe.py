@@ -17,33 +17,45 @@ _RANKING_WINDOWS = 16
 
 def probe(
     model: ModelOption,
-    recipes: Annotated[list[str], typer.Option("--recipe", metavar="RECIPE...", help=RECIPE_HELP)],
-    text: Annotated[Path, typer.Option(metavar="FILE", help="Plain text or .jsonl; its start is used.")],
+    recipes: Annotated[
+        list[str], typer.Option("--recipe", metavar="RECIPE...", help=f"{RECIPE_HELP} You can give several.")
+    ],
+    text: Annotated[
+        Path, typer.Option(metavar="FILE", help="The text to measure on, as plain text or JSONL.")
+    ],
     more_recipes: Annotated[list[str] | None, typer.Argument(metavar="RECIPE", hidden=True)] = None,
     windows: Annotated[
         int | None,
         typer.Option(
-            min=1, max=4096, help=f"How many. Left out: {_WINDOWS}, or {_RANKING_WINDOWS} with --suggest."
+            min=1,
+            max=4096,
+            help="The number of windows, which are consecutive pieces from the start of the text. "
+            f"The default is {_WINDOWS}, or {_RANKING_WINDOWS} with --suggest.",
         ),
     ] = None,
     window_tokens: Annotated[
-        int | None, typer.Option(min=2, max=32768, help="Tokens in a window. Left out: 384.")
+        int | None,
+        typer.Option(min=2, max=32768, help="The number of tokens in a window. The default is 384."),
     ] = None,
     layers: Annotated[bool, typer.Option("--layers", help="Print a table of each recipe's layers.")] = False,
     exact: Annotated[
-        bool, typer.Option("--exact", help="Measure each layer's KL instead of estimating it. Slow.")
+        bool,
+        typer.Option("--exact", help="Measure each layer's effect instead of estimating it. This is slow."),
     ] = False,
-    plot: Annotated[Path | None, typer.Option(metavar="PNG", help="Draw the figures in a new file.")] = None,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="PNG", help="Plot the results in this new file.")
+    ] = None,
     suggest: Annotated[
         Path | None,
-        typer.Option(metavar="YAML", help="Write a new recipe with BF16 in the layers that matter most."),
+        typer.Option(metavar="YAML", help="Write a new recipe that keeps the most sensitive layers in BF16."),
     ] = None,
     budget: Annotated[
         str | None,
         typer.Option(
             "--budget",
             metavar="SIZE",
-            help="BF16 for --suggest: 4 (layers), 15% or 2GiB. Left out: the recipe's own.",
+            help="How much --suggest may keep in BF16: a number of layers such as 4, a share such as 15%, or "
+            "a size such as 2GiB. The default is as much as the recipe keeps.",
         ),
     ] = None,
     overwrite: OverwriteOption = False,
@@ -51,7 +63,8 @@ def probe(
 ) -> None:
     """Measure what recipes do to a model's predictions on a text.
 
-    Holds one layer's weights at a time, on a GPU if there is one.
+    This compares each recipe with BF16 and trains nothing. It holds one layer's weights at a time, on a GPU
+    if there is one.
     """
     from megatron_nvfp4.study.probe.request import read_request
     from megatron_nvfp4.study.probe.suggestion import Suggestion

@@ -8,7 +8,10 @@ from megatron_nvfp4.cli.output import print_json, print_table
 
 def recipes(
     recipe: Annotated[
-        str | None, typer.Argument(metavar="[RECIPE]", help="Print this recipe, with inheritance resolved.")
+        str | None,
+        typer.Argument(
+            metavar="[RECIPE]", help="A recipe to print, with everything that it inherits filled in."
+        ),
     ] = None,
     schema: Annotated[bool, typer.Option("--schema", help="Print the JSON Schema of recipe files.")] = False,
     as_json: JsonOption = False,

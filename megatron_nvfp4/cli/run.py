@@ -17,24 +17,39 @@ def run(
     arguments: Annotated[
         list[str] | None, typer.Argument(metavar="[ARGS]...", help="The script's own arguments.")
     ] = None,
-    backend: Annotated[str, typer.Option(help="auto, te, triton or reference.")] = "auto",
+    backend: Annotated[
+        str,
+        typer.Option(
+            help="The kernels to use: te (TransformerEngine, on Blackwell), triton, reference (on a CPU), "
+            "or auto to choose among them."
+        ),
+    ] = "auto",
     hf_layers: Annotated[
         int | None,
-        typer.Option(min=1, help="Hugging Face's layer count, where a HybridModel leaves it open."),
+        typer.Option(
+            min=1,
+            help="The num_hidden_layers of the Hugging Face config. Only a HybridModel whose pattern can be "
+            "counted in two ways needs it.",
+        ),
     ] = None,
     allow_split_scales: Annotated[
         bool,
-        typer.Option("--allow-split-scales", help="Accept that TE scales each tensor-parallel shard alone."),
+        typer.Option(
+            "--allow-split-scales",
+            help="Let the te back end give each tensor-parallel shard its own scale, although no sampler "
+            "does the same.",
+        ),
     ] = False,
     change_recipe: ChangeRecipeOption = False,
     bitwise: Annotated[
-        bool, typer.Option("--bitwise", help="Compute the same bits as a sampler in bitwise mode.")
+        bool,
+        typer.Option("--bitwise", help="Compute exactly the same logprobs as a sampler in bitwise mode."),
     ] = False,
 ) -> None:
     """Run your own Megatron script, unedited, under a recipe.
 
-    Start it as you would the script, which for `megatron.training` means torchrun, even on one rank:
-    torchrun ... -m megatron_nvfp4 run --recipe RECIPE SCRIPT ARGS.
+    Put this command's options before SCRIPT. A script that uses `megatron.training` needs torchrun, even on
+    one rank: torchrun --nproc-per-node N -m megatron_nvfp4 run --recipe RECIPE SCRIPT ARGS
     """
     import sys
 

@@ -15,16 +15,27 @@ if TYPE_CHECKING:
 
 def simulate(
     config: Annotated[
-        str | None, typer.Argument(metavar="[CONFIG]", help="A shipped simulation's name, or a path.")
+        str | None,
+        typer.Argument(
+            metavar="[CONFIG]",
+            help="The job to estimate: the path of a YAML file, or a shipped name. "
+            "The default is qwen3-30b-a3b.",
+        ),
     ] = None,
     recipe: Annotated[
-        list[str] | None, typer.Option("--recipe", metavar="RECIPE", help=f"{RECIPE_HELP} Repeat to compare.")
+        list[str] | None,
+        typer.Option("--recipe", metavar="RECIPE", help=f"{RECIPE_HELP} You can repeat this option."),
     ] = None,
     model: OptionalModelOption = None,
     gpu: Annotated[
-        str | None, typer.Option("--gpu", metavar="GPU", help="h100, h200, b200, gb200, or a file.")
+        str | None,
+        typer.Option(
+            "--gpu",
+            metavar="GPU",
+            help="The kind of GPU: h100, h200, b200, gb200, or a file that describes one.",
+        ),
     ] = None,
-    nodes: Annotated[int | None, typer.Option(help="How many there are to split.")] = None,
+    nodes: Annotated[int | None, typer.Option(help="The number of nodes to split.")] = None,
     overrides: Annotated[
         list[str] | None,
         typer.Option(
@@ -33,15 +44,25 @@ def simulate(
     ] = None,
     times_from: Annotated[
         Path | None,
-        typer.Option(metavar="RUN", help="Take times from a run's folder. Without CONFIG, replay that run."),
+        typer.Option(
+            metavar="RUN",
+            help="Use the times that `train` measured in this run's folder. Without CONFIG, estimate that "
+            "same run under other schedules.",
+        ),
     ] = None,
     mismatch_from: Annotated[
         list[Path] | None,
-        typer.Option(metavar="PATH", help="Take mismatch from probe's JSON or a run's folder. Repeatable."),
+        typer.Option(
+            metavar="PATH",
+            help="Read how far trainer and sampler disagree from a run's folder or the output of "
+            "`probe --json`. You can repeat this option.",
+        ),
     ] = None,
-    plot: Annotated[Path | None, typer.Option(metavar="PNG", help="Draw the splits and a timeline.")] = None,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="PNG", help="Plot the splits and a timeline in this new file.")
+    ] = None,
     overwrite: OverwriteOption = False,
-    top: Annotated[int, typer.Option(min=1, help="Rows of the table.")] = 10,
+    top: Annotated[int, typer.Option(min=1, help="The number of splits to show.")] = 10,
     assumptions: Annotated[
         bool, typer.Option("--assumptions", help="List each assumption and its source.")
     ] = False,
@@ -49,7 +70,8 @@ def simulate(
 ) -> None:
     """Estimate how to split nodes between training and sampling.
 
-    Exits with 1 if no split fits in memory, or none is known to meet mismatch.threshold.
+    This needs no GPU, and reads only the model's config.json. The exit code is 1 if no split fits in
+    memory, or if none is known to meet the setting mismatch.threshold.
     """
     from megatron_nvfp4.files.settings import command_line_changes
     from megatron_nvfp4.study.simulate import report

@@ -2,9 +2,11 @@ from megatron_nvfp4.errors import InputError
 
 
 def tune() -> None:
-    """Find and keep this GPU's fastest tilings for the expert kernels.
+    """Tune the expert kernels for this kind of GPU.
 
-    The defaults were tuned on Hopper. A tiling changes the speed and never a forward's bits.
+    This times several tilings, which are ways to divide a matrix product among GPU threads, and stores the
+    fastest in ~/.cache/megatron_nvfp4 for later runs. The defaults were tuned on Hopper GPUs. A tiling is
+    kept only if it leaves the results of a forward pass unchanged.
     """
     import torch
 

@@ -6,7 +6,7 @@ import warnings
 
 def announce(message: str) -> None:
     """Logs at WARNING, the lowest level that Python shows when a program has not set up logging."""
-    logging.getLogger("megatron_nvfp4.trainer").warning(message)
+    logging.getLogger("megatron_nvfp4.trainer").warning(message, extra={"announcement": True})
 
 
 def silence_upstream_notices() -> None:

@@ -1,11 +1,14 @@
 import json
+import logging
 import subprocess
 import sys
 
 import pytest
 
 from megatron_nvfp4.cli import main
+from megatron_nvfp4.cli.output import notices_on_stderr
 from megatron_nvfp4.recipe.loading import shipped_recipes
+from megatron_nvfp4.trainer.notices import announce
 from tests.models.configs import small_config
 
 
@@ -21,6 +24,13 @@ def command(capsys, tmp_path, monkeypatch):
         return stop.value.code, *capsys.readouterr()
 
     return run
+
+
+def test_only_a_warning_is_called_one(capsys):
+    with notices_on_stderr():
+        announce("The recipe runs.")
+        logging.getLogger("megatron_nvfp4.rl").warning("Beware.")
+    assert capsys.readouterr().err == "The recipe runs.\nwarning: Beware.\n"
 
 
 def test_recipes_lists_and_prints(command):
