@@ -74,9 +74,10 @@ def locate_file(
     )
 
 
-def read_chain(path: Path, locate: Callable[[str, Path], Path]) -> list[Document]:
+def read_chain(start: Path | Document, locate: Callable[[str, Path], Path]) -> list[Document]:
     """The file and all that it extends, the base first. `locate(name, folder)` finds a parent."""
-    paths, documents = [path], [read_yaml(path)]
+    documents = [start if isinstance(start, Document) else read_yaml(start)]
+    paths = [Path(documents[0].place(()))]
     while (parent := documents[-1].data.get("extends")) is not None:
         child = documents[-1]
         if not isinstance(parent, str):

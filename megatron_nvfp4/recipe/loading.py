@@ -1,8 +1,11 @@
-"""From a name or a path to a Recipe."""
+"""From a name, a path or a mapping to a Recipe."""
 
+import json
 import os
 import warnings
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from megatron_nvfp4.errors import InputError, suggest
 from megatron_nvfp4.files.bundled import bundled_folder
@@ -14,19 +17,27 @@ from megatron_nvfp4.recipe.plan import RecipeWarning
 from megatron_nvfp4.recipe.precision import BF16
 from megatron_nvfp4.recipe.schema import RECIPE_VERSION, RecipeFile
 
+_MAPPING = "<mapping>"
 
-def load_recipe(recipe: str | os.PathLike[str] | Recipe) -> Recipe:
-    """A shipped recipe by name, or a YAML file by path. Raises InputError with file, line and remedy."""
+
+def load_recipe(recipe: str | os.PathLike[str] | Mapping[str, Any] | Recipe) -> Recipe:
+    """A shipped recipe by name, a YAML file by path, or a mapping with the keys of such a file.
+
+    Raises InputError with file, line and remedy.
+    """
     if isinstance(recipe, Recipe):
         return recipe
-    if not isinstance(recipe, str | os.PathLike):
-        raise InputError(f"A recipe is a name, a path or a Recipe, not a {type(recipe).__name__}.")
-    path = _locate(recipe, Path())
-    built = _build(read_chain(path, _locate), path.stem)
+    if isinstance(recipe, Mapping):
+        source, built = _MAPPING, _build(read_chain(_document_of(recipe), _locate), "custom")
+    elif isinstance(recipe, str | os.PathLike):
+        path = _locate(recipe, Path())
+        source, built = str(path), _build(read_chain(path, _locate), path.stem)
+    else:
+        raise InputError(f"A recipe is a name, a path, a mapping or a Recipe, not a {type(recipe).__name__}.")
     used = {rule.precision.name for rule in built.rules}
     for name in (precision.name for precision in built.precisions if precision.name not in used):
-        message = f"{path}: no rule uses the precision '{name}'. Add one, or give it the name of one in use."
-        warnings.warn(message, RecipeWarning, stacklevel=2)
+        message = f"no rule uses the precision '{name}'. Add one, or give it the name of one in use."
+        warnings.warn(f"{source}: {message}", RecipeWarning, stacklevel=2)
     return built
 
 
@@ -51,6 +62,27 @@ def shipped_recipes() -> dict[str, Path]:
 
 def _locate(recipe: str | os.PathLike[str], folder: Path) -> Path:
     return locate_file(recipe, folder, shipped_recipes(), "an unknown recipe: none ships under that name")
+
+
+def _document_of(mapping: Mapping[str, Any]) -> Document:
+    """A copy that holds only what a file could. A rule's place is its number."""
+    try:
+        data = json.loads(json.dumps(mapping, default=_plain))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"{_MAPPING}: {error}. Use only what a YAML file can hold.") from None
+    count = len(data["rules"]) if isinstance(data.get("rules"), list) else 0
+    return Document(
+        data, {(): _MAPPING} | {("rules", at): f"{_MAPPING}:rule {at + 1}" for at in range(count)}
+    )
+
+
+def _plain(value: object) -> object:
+    """OmegaConf's containers, for one, are neither dicts nor lists."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping | Sequence):
+        return dict(value) if isinstance(value, Mapping) else list(value)
+    raise TypeError(f"it holds a {type(value).__name__}")
 
 
 def _build(chain: list[Document], default_name: str) -> Recipe:

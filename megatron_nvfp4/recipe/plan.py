@@ -46,8 +46,11 @@ def resolve(recipe: Recipe, layout: ModelLayout) -> PrecisionPlan:
     decided: dict[Site, Rule | None] = dict.fromkeys(layout.sites())
     for rule in recipe.rules:
         sites = _matching_sites(rule, layout)
+        before = {site: decided[site] for site in sites}
         if rule.layers is None and rule.precision.quantized:
-            _warn_if_inherited_bf16_is_undone(rule, {site: decided[site] for site in sites})
+            _warn_if_inherited_bf16_is_undone(rule, before)
+        if not rule.optional:
+            _warn_if_nothing_changes(rule, before, recipe)
         decided.update(dict.fromkeys(sites, rule))
     plan = PrecisionPlan(recipe, layout, decided)
     if recipe.precisions and plan.precisions() == {BF16}:
@@ -110,3 +113,24 @@ def _warn_if_inherited_bf16_is_undone(rule: Rule, before: dict[Site, Rule | None
             RecipeWarning,
             stacklevel=3,
         )
+
+
+def _warn_if_nothing_changes(rule: Rule, before: dict[Site, Rule | None], recipe: Recipe) -> None:
+    """Only where earlier rules say the same. To spell out the default, BF16, misleads nobody."""
+    earlier = [found for found in before.values() if found and found.precision == rule.precision]
+    if len(earlier) < len(before):
+        return
+    remedy = "Delete it, or add 'optional: true'."
+    quantizing = next((one for one in recipe.rules if one.precision.quantized), None)
+    if quantizing and rule.layers and not rule.precision.quantized:
+        modules = f", modules: [{', '.join(quantizing.modules)}]" if quantizing.modules else ""
+        remedy += (
+            " To keep fewer layers in BF16, put this rule before it: "
+            f"{{layers: all{modules}, precision: {quantizing.precision.name}}}"
+        )
+    warnings.warn(
+        f"{rule.place}: the rule '{rule}' changes nothing, because the earlier rule '{earlier[-1]}' still "
+        f"applies. {remedy}",
+        RecipeWarning,
+        stacklevel=3,
+    )

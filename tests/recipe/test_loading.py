@@ -1,5 +1,7 @@
 import json
 from dataclasses import replace
+from pathlib import Path
+from types import MappingProxyType
 
 import pytest
 
@@ -182,3 +184,29 @@ def test_cycles_and_long_chains_are_refused(tmp_path):
 def test_the_published_schema_is_current():
     published = json.loads((bundled_folder("recipes") / "recipe.schema.json").read_text())
     assert published == json_schema(), "run: megatron-nvfp4 recipes --schema > recipes/recipe.schema.json"
+
+
+def test_a_mapping_loads_as_the_same_file_would(tmp_path, monkeypatch):
+    from_file = with_rules(tmp_path, "{layers: [0, 1], precision: bf16}", precision="{four_over_six: null}")
+    rules = (MappingProxyType({"layers": range(2), "precision": "bf16"}),)
+    mapping = {"extends": "nvfp4-rl", "precisions": {"nvfp4": {"four_over_six": None}}, "rules": rules}
+    assert load_recipe(mapping) == replace(from_file, name="custom")
+    monkeypatch.chdir(tmp_path)
+    assert load_recipe({"extends": Path("mine.yaml"), "name": "mine"}) == from_file
+
+
+@pytest.mark.parametrize(
+    ("mapping", "message"),
+    [
+        (
+            {"extends": "nvfp4-rl", "rules": [{"precision": "fp4"}]},
+            "<mapping>:rule 1: .*no precision is named",
+        ),
+        ({"extends": "nvfp4-lr"}, "<mapping>: extends: .*nvfp4-rl"),
+        ({"precisions": {4: {}}, "rules": 3}, "<mapping>: rules"),
+        ({"rules": [{"rule": print}]}, "it holds a builtin_function"),
+    ],
+)
+def test_a_bad_mapping_is_refused(mapping, message):
+    with pytest.raises(InputError, match=message):
+        load_recipe(mapping)

@@ -81,6 +81,25 @@ def test_undoing_an_inherited_bf16_rule_warns_unless_layers_are_named(tmp_path):
     resolve(with_rules(tmp_path, "{layers: all, modules: shared_experts, precision: nvfp4}"), layout())
 
 
+def test_a_rule_that_changes_nothing_warns_and_its_remedy_shortens_the_tail(tmp_path):
+    shorter = "{layers: last 10%, precision: bf16}"
+    with pytest.warns(RecipeWarning, match="mine.yaml:2: .* changes nothing.*last 15%") as caught:
+        assert len(bf16_layers(resolve(with_rules(tmp_path, shorter), layout(48)))) == 8
+    remedy = str(caught[0].message).partition("before it: ")[2]
+    for recipe in (
+        with_rules(tmp_path, remedy, shorter),
+        with_rules(tmp_path, shorter, base="nvfp4-rl-no-bf16-tail"),
+    ):
+        plan = resolve(recipe, layout(48))
+        assert bf16_layers(plan) == [43, 44, 45, 46, 47]
+        assert len(bf16_layers(plan, "shared_experts.fc1")) == 48
+    for harmless in (
+        "{layers: -1, precision: bf16, optional: true}",
+        "{modules: attention, precision: bf16}",
+    ):
+        resolve(with_rules(tmp_path, harmless), layout(48))
+
+
 def test_a_precision_that_no_rule_uses_warns(tmp_path):
     with pytest.warns(RecipeWarning, match="no rule uses the precision 'fp4'"):
         recipe_from(tmp_path, "extends: nvfp4-rl\nprecisions: {fp4: {format: nvfp4, activations: bf16}}")
