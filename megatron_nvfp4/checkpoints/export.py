@@ -113,7 +113,7 @@ def _plan(located: Located, recipe: Recipe | None) -> PrecisionPlan:
             raise InputError(f"{located.model} does not say which recipe trained it. Name one with --recipe.")
         recipe = record.recipe
     plan = plan_model(recipe, located.shapes)
-    if checkpoint and record:
+    if checkpoint and record and plan.recipe.precisions:  # `bf16` asks for the master weights as they are
         try:
             refuse_other_recipe(checkpoint, plan)
         except InputError:

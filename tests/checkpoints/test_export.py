@@ -1,6 +1,7 @@
 """What `export` writes, from each kind of source."""
 
 import json
+import warnings
 
 import pytest
 import torch
@@ -113,6 +114,13 @@ def test_block_fp8_is_decoded_and_an_mtp_layer_goes_along(tmp_path):
     assert written == expected_config and "model.layers.4.eh_proj.weight" in found
 
 
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])
+def test_transformers_loads_a_bf16_export(tmp_path, family):
+    export_checkpoint(save_hugging_face_model(tmp_path / "model", family), tmp_path / "plain", "bf16")
+    loaded = (AutoModelForCausalLM.from_pretrained(tmp_path / name) for name in ("model", "plain"))
+    torch.testing.assert_close(*(model.state_dict() for model in loaded), rtol=0, atol=0)
+
+
 def test_a_run_is_exported_with_its_recipe_and_tokenizer(tmp_path):
     model = save_hugging_face_model(tmp_path / "model", "granitemoe", vocab_size=256)
     (model / "merges.txt").write_text("a b")
@@ -123,7 +131,11 @@ def test_a_run_is_exported_with_its_recipe_and_tokenizer(tmp_path):
     assert_same(*(as_bytes(tensors_in(tmp_path / name)) for name in ("trained", "start")))
     assert (tmp_path / "trained" / "merges.txt").read_text() == "a b"
     with pytest.warns(ExportWarning, match="was trained under 'nvfp4-w4a16'"):
-        export_checkpoint(tmp_path / "run", tmp_path / "other", "bf16")
+        export_checkpoint(tmp_path / "run", tmp_path / "other", "mxfp8")
+    with warnings.catch_warnings(action="error", category=ExportWarning):
+        export_checkpoint(tmp_path / "run", tmp_path / "plain", "bf16")
+    export_checkpoint(model, tmp_path / "plain-start", "bf16")
+    assert_same(*(as_bytes(tensors_in(tmp_path / name)) for name in ("plain", "plain-start")))
     model.rename(tmp_path / "moved")
     with pytest.warns(ExportWarning, match="tokenizer is left out"):
         export_checkpoint(tmp_path / "run", tmp_path / "bare")
