@@ -41,7 +41,8 @@ class Node:
 
     def run(self) -> None:
         if self.options.doctor:
-            self._run_ours("doctor", "--recipe", self.config.recipe)
+            backend = self.config.backend if self.options.role == "trainer" else "auto"
+            self._run_ours("doctor", "--recipe", self.config.recipe, "--backend", backend)
         if self.options.role == "trainer":
             self._train()
         else:

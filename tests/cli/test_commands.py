@@ -52,7 +52,8 @@ def test_plan_as_json(command):
         "bf16",
     ]
     assert plan["parameters"]["quantized"] == 9 * 4 * 3 * 64 * 32
-    assert plan["bytes"]["packed"] < plan["bytes"]["bf16"] == 2 * plan["parameters"]["total"]
+    router_biases = 11 * 4 * 4  # float32 buffers, which count as no parameters
+    assert plan["bytes"]["packed"] < plan["bytes"]["bf16"] == 2 * plan["parameters"]["total"] + router_biases
 
 
 def test_plan_for_people_folds_layers_and_names_the_rule(command):

@@ -17,9 +17,9 @@ def run_doctor(capsys, monkeypatch):
     for name in KNOWN:
         monkeypatch.delenv(name, raising=False)
 
-    def run(recipe="nvfp4-rl"):
+    def run(recipe="nvfp4-rl", *options):
         with pytest.raises(SystemExit) as stop:
-            main(["doctor", "--json", "--recipe", recipe])
+            main(["doctor", "--json", "--recipe", recipe, *options])
         checks = json.loads(capsys.readouterr().out)["checks"]
         return stop.value.code, {check["name"]: (check["status"], check["detail"]) for check in checks}
 
@@ -73,3 +73,16 @@ def test_wrong_arithmetic_and_broken_libraries_fail(run_doctor, monkeypatch):
     )
     assert "undefined symbol" in checks["nvfp4 weights: broken"][1]
     assert "gradient" in checks["nvfp4 expert: backward"][1]
+
+
+@pytest.mark.parametrize(
+    ("options", "check", "reason"),
+    [
+        ("--backend te", "back end", "The te back end cannot run here"),
+        ("--engine sglang", "engine: sglang", "is not installed for"),
+        ("--engine vllm --plugin --engine-python /no/python", "engine: vllm", "/no/python"),
+    ],
+)
+def test_what_is_asked_for_and_missing_fails(run_doctor, options, check, reason):
+    code, checks = run_doctor("nvfp4-w4a16", *options.split())
+    assert code == 1 and named(checks, "failed") == {check} and reason in checks[check][1]

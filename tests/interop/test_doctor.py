@@ -1,10 +1,12 @@
-"""`doctor` beside the real TransformerEngine and the real FlashInfer, on their CPU references."""
+"""`doctor` beside the real engines, and the CPU references of the real TransformerEngine and FlashInfer."""
 
 import json
 
 import pytest
 
-from tests.interop.environments import flashinfer_python, te_python
+from megatron_nvfp4 import load_recipe
+from megatron_nvfp4.study.doctor.engine import Engine, check_engine
+from tests.interop.environments import flashinfer_python, readers_python, sglang_python, te_python
 from tests.interop.test_emit import last_line_as_json
 from tests.targets.cases import emitted
 
@@ -79,3 +81,17 @@ print(json.dumps(found))
         last_line_as_json(flashinfer_python(), script, settings, FLASHINFER_WORKSPACE_BASE=str(tmp_path))
         == expected
     )
+
+
+@pytest.mark.parametrize(
+    ("engine", "recipe", "plugin", "status", "detail"),
+    [
+        ("sglang", "nvfp4-rl", True, "passed", "takes --quantization megatron_nvfp4"),
+        ("sglang", "nvfp4-rl", False, "failed", "needs a Blackwell GPU"),
+        ("vllm", "nvfp4-rl", False, "failed", "no option for 4/6 on activations"),
+    ],
+)
+def test_an_engine_passes_only_if_it_can_serve_the_recipe_here(engine, recipe, plugin, status, detail):
+    python = sglang_python() if engine == "sglang" else readers_python()
+    found, serves = check_engine(Engine(engine, str(python), plugin), list(load_recipe(recipe).precisions))
+    assert (found.status, serves.status) == ("passed", status) and detail in serves.detail, serves

@@ -19,6 +19,7 @@ from megatron_nvfp4.recipe.layer_selection import LayerSelection
 from megatron_nvfp4.recipe.layout import MODULE_GROUPS
 from megatron_nvfp4.study.doctor import expert, quantizers
 from megatron_nvfp4.study.doctor.check import Check, Status, run_check, sample_tensor
+from megatron_nvfp4.study.doctor.engine import Engine, check_engine
 from megatron_nvfp4.targets import flashinfer, sglang, transformer_engine
 from megatron_nvfp4.targets.settings import RECIPE_VARIABLE
 
@@ -52,15 +53,17 @@ def versions() -> dict[str, str | None]:
     return found
 
 
-def run_checks(recipe: Recipe) -> Iterator[Check]:
+def run_checks(recipe: Recipe, backend: str = "auto", engine: Engine | None = None) -> Iterator[Check]:
     precisions = [
         precision for precision in recipe.precisions if any(r.precision == precision for r in recipe.rules)
     ]
     plan = _layer_for_each(precisions, recipe)
     yield run_check("variables", _stray_variables, recipe, plan, dict(os.environ))
-    yield (backend := run_check("back end", _backend, plan))
+    yield (chosen := run_check("back end", _backend, backend, plan))
+    if engine:
+        yield from check_engine(engine, precisions)
     for precision in precisions:
-        if backend.status == "failed":
+        if chosen.status == "failed":
             yield Check(f"{precision.name} numerics", "not run", "there is no working back end")
             continue
         # The kernels read these as they run. Stray values were reported above.
@@ -79,7 +82,6 @@ def _layer_for_each(precisions: list[Precision], recipe: Recipe) -> PrecisionPla
 
 
 def _check_numerics(precision: Precision) -> Iterator[Check]:
-
     numerics = precision.numerics
     for role, fmt, shape in (
         ("weights", numerics.weights, _WEIGHT_SHAPE),
@@ -95,12 +97,12 @@ def _check_numerics(precision: Precision) -> Iterator[Check]:
         yield run_check(f"{precision.name} expert: {name}", expert.compare_expert, precision, numerics, run)
 
 
-def _backend(plan: PrecisionPlan) -> tuple[Status, str]:
+def _backend(requested: str, plan: PrecisionPlan) -> tuple[Status, str]:
     # Imported here, so that a Megatron that cannot be imported is a failed check and not a crash.
     with warnings.catch_warnings(action="ignore"):  # it lists every optional package that it lacks
         from megatron_nvfp4.trainer.quantize.backends import choose_backend
 
-    backend = choose_backend("auto", plan)
+    backend = choose_backend(requested, plan)
     return "passed", f"{backend.name}, because {backend.reason}"
 
 
