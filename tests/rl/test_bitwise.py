@@ -8,6 +8,7 @@ import torch
 from megatron_nvfp4 import InputError, RunError
 from megatron_nvfp4.numerics.bitwise import dense
 from megatron_nvfp4.sampler import bitwise
+from tests.hosts.test_hosts import run
 from tests.support.models import config_of
 from tests.support.ranks import run_on_ranks
 from tests.support.runs import metrics_in, prepare, train
@@ -85,3 +86,14 @@ def test_what_cannot_be_equal_is_refused_before_any_model_is_built(tmp_path, mon
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(InputError, match=message):
         prepare(tmp_path, "bitwise=true", setting)
+
+
+@long
+def test_a_script_under_run_takes_the_option():
+    [(_, ordinary, _)] = run("nvfp4-rl")
+    [(code, losses, output)] = run("nvfp4-rl", options=["--bitwise"])
+    assert code == 0, output
+    assert losses != ordinary and losses[0] == pytest.approx(ordinary[0], rel=0.01)
+    assert losses[-1] < losses[0] - 0.5
+    [(code, losses, output)] = run("nvfp4-rl", "--hidden-dropout", 0.1, options=["--bitwise"])
+    assert (code, losses) == (2, []) and "Bitwise mode does not cover config.hidden_dropout" in output

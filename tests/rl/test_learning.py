@@ -44,6 +44,14 @@ def test_granite_takes_two_steps_within_20_gb(tmp_path):
 
 
 @pytest.mark.slow
+def test_granite_has_no_gap_in_bitwise_mode(tmp_path):
+    metrics, _ = command(tmp_path, "granite-cpu", "--set", "bitwise=true", "--set", "checkpoints.save=false")
+    print(*metrics, sep="\n")
+    assert [(line["logprob_gap"], line["kl"]) for line in metrics] == [(0.0, 0.0)] * 2
+    assert metrics[0]["grad_norm"] > 0  # so the second step had other weights
+
+
+@pytest.mark.slow
 def test_granite_takes_steps_on_parquet_in_dapo_s_layout_with_evaluation(tmp_path):
     training = write_parquet(tmp_path / "train.parquet", dapo_rows(16)[1::2])
     held_out = write_parquet(tmp_path / "test.parquet", dapo_rows(16)[::2])

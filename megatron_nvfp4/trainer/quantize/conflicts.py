@@ -9,6 +9,10 @@ from megatron_nvfp4.trainer.sites import BuiltLinear, Model, chunks_of, configs_
 
 _DECIDES = "also decides precision, which is the recipe's job"
 _BYPASSES = "computes without calling the linears that the recipe sets up"
+_OWN_KERNEL = (
+    "runs every layer's experts through the kernel of Megatron's own engine, which knows no recipe and "
+    "matches no other engine; this package's bitwise mode serves that purpose"
+)
 _STORES = (
     "stores quantized parameters; the recipe quantizes from BF16 ones, and 1x16 blocks cannot be gathered"
 )
@@ -35,7 +39,7 @@ _CONFLICTS = (
     _Conflict("use_grouped_gemm_for_dense_mlp", "--use-grouped-gemm-for-dense-mlp", _BYPASSES),
     _Conflict("use_fused_mla_q_uproj", None, _BYPASSES),
     _Conflict("moe_megakernel_backend", "--moe-megakernel-backend", _BYPASSES),
-    _Conflict("moe_training_matches_inference", "--moe-training-matches-inference", _BYPASSES),
+    _Conflict("moe_training_matches_inference", "--moe-training-matches-inference", _OWN_KERNEL),
     _Conflict("moe_single_grouped_weight", "--moe-single-grouped-weight", "merges the experts' weights"),
     _Conflict(
         "moe_virtual_expert_load_balance", "--moe-virtual-expert-load-balance", "moves experts between ranks"
