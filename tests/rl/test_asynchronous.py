@@ -116,9 +116,9 @@ def test_one_rank_s_slowness_and_failure_are_those_of_all(tmp_path, bound):
 def test_a_resumed_run_draws_again_what_was_in_flight(tmp_path, monkeypatch):
     prompts, learn = [], grpo.learn
 
-    def spy(trainer, reference, training_batch, config):
+    def spy(trainer, reference, training_batch, *settings):
         prompts.append(training_batch.rollouts.samples[0].prompt)
-        return learn(trainer, reference, training_batch, config)
+        return learn(trainer, reference, training_batch, *settings)
 
     def stop_in_third_step(self, step=loop.Loop.step):
         if self.progress.steps == 2:

@@ -46,8 +46,10 @@ def test_dapo_s_layout_needs_no_settings(tmp_path):
 
 def test_columns_can_be_named(tmp_path):
     path = write_parquet(tmp_path / "a.parquet", [{"question": "Halve 1.", "key": {"value": 0.5}}])
-    with pytest.raises(InputError, match=r"row 1: .*\['question', 'key'\].*label_column"):
+    with pytest.raises(InputError, match=r"row 1: .*\['question', 'key'\].*prompt_column"):
         read_prompts(path)
+    with pytest.raises(InputError, match="label_column"):
+        read_prompts(path, Data(prompt_column="question"))
     [prompt] = read_prompts(path, Data(prompt_column="question", label_column="key.value"))
     assert pairs([prompt]) == [([{"role": "user", "content": "Halve 1."}], "0.5")]
 

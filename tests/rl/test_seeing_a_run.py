@@ -56,11 +56,10 @@ def test_evaluation_sees_the_step_s_weights_and_leaves_training_alone(tmp_path, 
     assert watched[1]["eval_reward"] == pytest.approx(
         sum(share_of_letters(x["response"], "") for x in shown) / 24
     )
-    [after], [before] = (
+    for lr in ("0.1", "0"):
         train(tmp_path / lr, *settings, *data, "steps=1", "evaluation.every=1", f"optimizer.lr={lr}")
-        for lr in ("0.1", "0")
-    )
-    assert after["reward"] == before["reward"] and after["eval_reward"] != before["eval_reward"]
+    pairs = zip(transcripts_in(tmp_path / "0.1"), transcripts_in(tmp_path / "0"), strict=True)
+    assert {after["kind"] for after, before in pairs if after != before} == {"evaluation"}
 
 
 def test_the_new_metrics(tmp_path):
