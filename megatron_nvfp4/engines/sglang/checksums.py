@@ -56,11 +56,14 @@ class Checksums:
 class ChangedChecksums:
     """For a server that repacks or splits its weights: new bytes must at least give a new checksum."""
 
-    def __init__(self, manifest: Manifest) -> None:
+    def __init__(self, manifest: Manifest, earlier: object) -> None:
+        """What an `earlier` connection knew is kept, or a retry would pass where the update had failed."""
         self._slots = slot_prefixes(manifest.shapes)
         self._sending: Counter[str] = Counter()
         self._sent: dict[str, int] = {}
         self._held: list[dict[str, str]] = []
+        if isinstance(earlier, ChangedChecksums):
+            self._sent, self._held = earlier._sent, earlier._held
 
     def add(self, filled: FilledBucket) -> None:
         digests = Digests(len(filled.stacks), filled.data.device)

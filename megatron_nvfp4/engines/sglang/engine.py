@@ -65,11 +65,11 @@ class SGLangEngine(RemoteEngine):
     def connect(self, manifest: Manifest) -> str:
         settings = read_settings(self._server)
         has_plugin = settings.get("quantization") == PLUGIN
-        self.plugin = self._checksums = None
+        self.plugin = None
         if has_plugin and self._asked in ("auto", "digest"):
             self.plugin = Plugin(self._server, self._ask_plugin, self._folder)
             self.plugin.connect(manifest)
-            self._check = "digest"
+            self._check, self._checksums = "digest", None
             return self._check
         if manifest.bitwise and not has_plugin:
             raise not_bitwise(self._server.name)
@@ -89,7 +89,7 @@ class SGLangEngine(RemoteEngine):
         if self._check == "checksum":
             self._checksums = Checksums(manifest)
         elif self._asked == "auto":
-            self._checksums = ChangedChecksums(manifest)
+            self._checksums = ChangedChecksums(manifest, self._checksums)
         return self._check
 
     def begin(self) -> None:
