@@ -38,4 +38,10 @@ assumptions:
   trainer_memory_share: {value: 0.75, source: "A guess: a quarter is left for activations"}
   sync_gb_per_second: {value: 25, source: "A guess: half of one 400 Gb/s link"}
   sync_fixed_seconds: {value: 0.5, source: "A guess: pausing, checking and resuming the engines"}
+  delta_bf16_share:
+    value: 0.022
+    source: "A guess for one step at a learning rate of 1e-6, from synthetic steps (docs/sync-and-export.md)"
+  delta_packed_share:
+    value: 0.002
+    source: "A guess for one step at a learning rate of 1e-6, from synthetic steps (docs/sync-and-export.md)"
   drift_exponent: {value: 2, source: "A guess: weights move in a straight line. A random walk gives 1"}

@@ -146,3 +146,14 @@ def test_tied_heads_and_compressed_caches_are_counted(qwen):
     latent = describe_model(small_config("deepseek_v3"))
     width = latent.config["kv_lora_rank"] + latent.config["qk_rope_head_dim"]
     assert describe_workload(bf16, latent).cache_bytes == 2 * width * len(latent.layer_names)
+
+
+def test_differences_shrink_the_sync_by_each_kind_of_tensor_s_share(qwen):
+    given = ["assumptions.sync_fixed_seconds=0", "assumptions.sync_gb_per_second=1"]
+    given += ["assumptions.delta_bf16_share=0.5", "assumptions.delta_packed_share=0.1"]
+    whole, differences = (
+        costs(qwen, "nvfp4-rl", [100], *given, f"delta={delta}").timings(8, 1).sync_seconds
+        for delta in (False, True)
+    )
+    packed = EXPERTS * 40 / 48 * 9 / 16 / 1e9
+    assert differences == approx((whole - packed) * 0.5 + packed * 0.1, rel=1e-4)

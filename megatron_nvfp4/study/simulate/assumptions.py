@@ -41,6 +41,9 @@ class Assumptions(Section):
     trainer_memory_share: Figure[_Share]
     sync_gb_per_second: Figure[_Rate]
     sync_fixed_seconds: Figure[_Cost]
+    delta_bf16_share: Figure[_Share] | None = None
+    """Of the BF16 tensors' bytes, in an update that sends differences. Likewise for the packed ones."""
+    delta_packed_share: Figure[_Share] | None = None
     drift_exponent: Figure[Annotated[float, Field(ge=0, le=4)]]
 
 

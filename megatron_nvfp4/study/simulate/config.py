@@ -102,6 +102,8 @@ class Simulation(Section):
     colocated: bool = True
     engine_gpus: _Count | None = None
     recompute: bool = True
+    delta: bool = False
+    """Whether the engines run the serving plugin, and so are sent only what changed."""
     extra_forward_passes: Annotated[int, Field(ge=0, le=16)] = 0
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
     steps: Annotated[int, Field(ge=1, le=4096)] = 24
@@ -146,6 +148,10 @@ def load_simulation(config: str | None, overrides: Sequence[str] = (), **options
         raise document.error(("trainer_nodes",), problem)
     if not (simulation.splits or simulation.colocated):
         raise document.error(("colocated",), "there is no split to try either. Allow one of the two.")
+    if simulation.delta:
+        for name in ("delta_bf16_share", "delta_packed_share"):
+            if getattr(simulation.assumptions, name) is None:
+                raise document.error(("delta",), f"it needs assumptions.{name}. Add that to the GPU's file.")
     return simulation
 
 

@@ -40,11 +40,19 @@ class Costs:
         training = backward + forward * (1 + simulation.recompute + simulation.extra_forward_passes)
         rescoring = forward * simulation.asynchronous.separate_mismatch
         sync = given.sync_fixed_seconds.value
-        sync += self._workload.size.packed_bytes / (given.sync_gb_per_second.value * 1e9)
+        sync += self._sync_bytes() / (given.sync_gb_per_second.value * 1e9)
         if colocated:  # the trainer's state goes to the host and back
             sync += 2 * self._state_bytes / trainer_gpus / (given.host_gb_per_second.value * 1e9)
         columns = np.stack([self._lengths.sum(1), sampling, training, rescoring], 1)
         return Timings([Batch(*row) for row in columns.tolist()], sync, engine_gpus)
+
+    def _sync_bytes(self) -> float:
+        size, given = self._workload.size, self._given
+        if not (self._simulation.delta and given.delta_bf16_share and given.delta_packed_share):
+            return size.packed_bytes
+        in_bf16 = size.bf16_bytes - 2 * size.quantized_parameters
+        packed = size.packed_bytes - in_bf16
+        return in_bf16 * given.delta_bf16_share.value + packed * given.delta_packed_share.value
 
     def _engine_gpus(self, sampler_gpus: int) -> int:
         """As set, or else the fewest, in powers of two, that hold the weights and the longest sequence."""
