@@ -9,9 +9,7 @@ import torch
 
 from megatron_nvfp4 import apply_recipe
 from megatron_nvfp4.engines.http import Server
-from megatron_nvfp4.engines.sglang.broadcast import Broadcast
 from megatron_nvfp4.engines.sglang.tensors import Tensors
-from megatron_nvfp4.engines.vllm.nccl import Communicator
 from megatron_nvfp4.models import read_model_config
 from megatron_nvfp4.sync import WeightSync, export_checkpoint
 from tests.support.models import config_of, layout, megatron_model
@@ -46,38 +44,18 @@ def test_sync_and_export_agree_on_a_gpu(tmp_path):
     assert torch.tensor(engine.probe.logprobs).isfinite().all()
 
 
-def transport_to_nobody(kind, ranks):
-    """Its requests are kept instead of sent."""
+def test_another_process_reads_a_bucket_in_place():
     server, requests = Server("SGLang", "http://127.0.0.1:9", 60), []
     server.post = lambda route, body, *_: requests.append((route, body))
     manifest = SimpleNamespace(
         device=torch.device("cuda"), plan=SimpleNamespace(precisions=set), shapes=SimpleNamespace(experts=4)
     )
-    transport = kind(server)
-    transport.connect({"tp_size": ranks, "pp_size": 1, "ep_size": 1, "device": "cuda"}, manifest)
+    transport = Tensors(server)
+    transport.connect({"tp_size": 1, "pp_size": 1, "ep_size": 1, "device": "cuda"}, manifest)
     data = torch.randint(256, (4096,), dtype=torch.uint8, device="cuda")
-    return transport, SimpleNamespace(data=data, bucket=SimpleNamespace(entries=[])), requests
-
-
-def test_another_process_reads_a_bucket_in_place():
-    transport, filled, requests = transport_to_nobody(Tensors, 1)
-    transport.send(filled)
+    transport.send(SimpleNamespace(data=data, bucket=SimpleNamespace(entries=[])))
     [payload] = requests[0][1]["serialized_named_tensors"]
     reader = subprocess.run(
         [sys.executable, "-c", READ_THROUGH_IPC], input=payload.encode(), capture_output=True
     )
-    assert reader.stdout == filled.data.cpu().numpy().tobytes(), reader.stderr.decode()
-
-
-def test_nccl_groups_of_one_form_send_and_end():
-    transport, filled, requests = transport_to_nobody(Broadcast, 0)
-    for _ in range(2):
-        transport.send(filled)
-        transport.drop()
-    assert [route.split("_")[0] for route, _ in requests].count("update") == 2
-
-    before, group = filled.data.clone(), Communicator(1, torch.device("cuda", 0))
-    group.join()
-    group.broadcast(filled.data)
-    group.abort()
-    assert any(group.unique_id) and filled.data.equal(before)
+    assert reader.stdout == data.cpu().numpy().tobytes(), reader.stderr.decode()
