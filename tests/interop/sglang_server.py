@@ -6,6 +6,7 @@ As a command it takes `sglang.launch_server`'s flags, and the admin key from MEG
 """
 
 import os
+import re
 import secrets
 import signal
 import socket
@@ -29,6 +30,7 @@ _CPU_FLAGS = (
     "--skip-tokenizer-init --disable-overlap-schedule --skip-server-warmup --grammar-backend none "
     "--sleep-on-idle"
 )
+_OWN_MEMORY = r"(?m)^(\w+)-(\w+) rw-p 0+ 00:00 0 *(?:\[heap\]|\[anon.*)?$"
 
 
 def command(flags):
@@ -96,6 +98,17 @@ class SGLangServer:
             "meta_info"
         ]
         return [entry[0] for entry in answer["input_token_logprobs"][1:]], answer["weight_version"]
+
+    def flip_a_bit(self, data):
+        """Behind the server's back, in each copy of `data` in its workers' memory. Returns their number."""
+        flipped, pid = 0, self._process.pid
+        for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
+            regions = re.findall(_OWN_MEMORY, Path(f"/proc/{child}/maps").read_text())
+            with Path(f"/proc/{child}/mem").open("r+b", buffering=0) as memory:
+                for start, stop in ((int(first, 16), int(last, 16)) for first, last in regions):
+                    for match in re.finditer(re.escape(data), os.pread(memory.fileno(), stop - start, start)):
+                        flipped += os.pwrite(memory.fileno(), bytes([data[0] ^ 1]), start + match.start())
+        return flipped
 
     def signal(self, number):
         with suppress(ProcessLookupError):
