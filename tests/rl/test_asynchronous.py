@@ -117,7 +117,7 @@ def test_a_resumed_run_draws_again_what_was_in_flight(tmp_path, monkeypatch):
     prompts, learn = [], grpo.learn
 
     def spy(trainer, reference, training_batch, *settings):
-        prompts.append(training_batch.rollouts.samples[0].prompt)
+        prompts.append(training_batch.rollouts.outcomes[0].sample.prompt)
         return learn(trainer, reference, training_batch, *settings)
 
     def stop_in_third_step(self, step=loop.Loop.step):

@@ -153,7 +153,7 @@ def test_what_has_run_cannot_change(whole, tmp_path):
 
 
 def lines(*norms):
-    return [{"grad_norm": norm, "skipped_updates": int(norm is None)} for norm in norms]
+    return [{"step": 1, "grad_norm": norm, "skipped_updates": int(norm is None)} for norm in norms]
 
 
 @pytest.mark.parametrize(
