@@ -47,6 +47,11 @@ def halve(path):
     os.truncate(path, path.stat().st_size // 2)
 
 
+def cut_the_weights(path):
+    """They are a seventh of the file. The rest is the optimizer's, which `load` and `export` do not read."""
+    os.truncate(path, path.stat().st_size // 20)
+
+
 def empty(path):
     os.truncate(path, 0)
 
@@ -92,7 +97,7 @@ def test_with_no_whole_checkpoint_nothing_is_touched(out, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("pattern", "harm"), [("metadata.json", empty), ("*.distcp", halve), (".metadata", empty)]
+    ("pattern", "harm"), [("metadata.json", empty), ("*.distcp", cut_the_weights), (".metadata", empty)]
 )
 def test_a_damaged_checkpoint_without_digests_is_named_by_load_and_export(out, tmp_path, pattern, harm):
     (out / NEWEST / "digests.json").unlink()
