@@ -28,7 +28,7 @@ test-gpu: $(INSTALLED)
 	$(BIN)/pytest -m gpu --ignore tests/interop
 
 test-interop: $(INSTALLED)
-	$(CPU_PYTEST) -m "not slow" tests/interop
+	$(CPU_PYTEST) -n 2 --dist loadfile -m "not slow" --durations=20 tests/interop
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -m slow

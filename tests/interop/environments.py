@@ -50,7 +50,9 @@ def readers_python():
         Path(sysconfig.get_path("purelib", vars={"base": path.parents[1]}))
         for path in (python, sglang_python())
     )
-    (ours / "borrowed.pth").write_text(str(borrowed))
+    link = ours / "borrowed.pth"
+    if not link.exists() or link.read_text() != str(borrowed):  # another worker may be reading it
+        link.write_text(str(borrowed))
     return python
 
 
