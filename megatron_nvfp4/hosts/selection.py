@@ -106,7 +106,7 @@ def select_from_environment() -> None:
     select(Selection(load_recipe(os.environ[RECIPE_VARIABLE])))
 
 
-def _model_classes() -> list[type]:
+def _model_classes() -> list[type[Any]]:
     try:
         from megatron.core.models.hybrid.hybrid_model import HybridModel
     except ModuleNotFoundError:  # older releases call it MambaModel

@@ -60,6 +60,6 @@ def _jobs(linear: ExpertLinear, probs: torch.dtype, device: torch.device) -> Ite
         yield partial(quantize_input, source, weighting, counts, activations, None, with_products=True)
     key = None if activations is None else operators.format_key(activations)
     rows = x, amax if isinstance(activations, NVFP4) else None, key
-    parts = codes, scales, packed.amax, operators.format_key(fmt)
+    product = partial(operators.packed_product, *rows, codes, scales, packed.amax, operators.format_key(fmt))
     for sources in [None] if linear.after_swiglu else [None, counts.int()]:
-        yield partial(operators.packed_product, *rows, *parts, counts, None, x.dtype, sources)
+        yield partial(product, counts, None, x.dtype, sources)
