@@ -30,6 +30,8 @@ def megatron_on_cpu() -> Iterator[None]:
                 stack.enter_context(patch.object(module, "torch", _TorchWithoutCuda(name)))
         for target, replacement in _replacements().items():
             stack.enter_context(patch(target, replacement))
+        routing = import_module("megatron.core.transformer.moe.moe_utils")
+        vars(routing).setdefault("te_general_gemm", None)  # 0.16 defines it only with TransformerEngine
         # Compiling Megatron's small fused functions would need a C++ compiler and takes minutes.
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(float32_products())

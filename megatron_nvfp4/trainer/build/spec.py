@@ -6,12 +6,12 @@ from functools import partial
 from typing import Any
 
 from megatron.core.extensions.transformer_engine import HAVE_TE
-from megatron.core.models.backends import LocalSpecProvider
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
-from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec_for_backend
 from megatron.core.transformer.identity_op import IdentityOp
-from megatron.core.transformer.moe.experts import GroupedMLPSubmodules, TEGroupedMLP
+from megatron.core.transformer.mlp import MLPSubmodules
+from megatron.core.transformer.moe import experts
 from megatron.core.transformer.moe.moe_layer import MoELayer
+from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 
 from megatron_nvfp4.trainer.build.attention import CausalAttention
@@ -53,18 +53,22 @@ def portable_layer(local: Any, config: Any) -> Any:
         pre_mlp_layernorm=RMSNorm,
         self_attention=replace(local.self_attention, submodules=attention),
     )
-    if getattr(local.mlp, "func", None) is not MoELayer:
+    if getattr(local.mlp, "func", getattr(local.mlp, "module", None)) is not MoELayer:
         return layer
     keys = {old: new for old, new in local.sharded_state_dict_keys_map.items() if old != "pre_mlp_layernorm."}
-    mlp = get_moe_module_spec_for_backend(_GroupedExperts(), config.num_moe_experts, config.moe_grouped_gemm)
+    mlp = _with_grouped_experts(local.mlp) if config.moe_grouped_gemm else local.mlp
     return replace(layer, mlp=mlp, sharded_state_dict_keys_map=keys)
 
 
-class _GroupedExperts(LocalSpecProvider):
-    def grouped_mlp_modules(self, moe_use_grouped_gemm: bool) -> Any:
-        if not moe_use_grouped_gemm:
-            return super().grouped_mlp_modules(False)
-        linears = GroupedMLPSubmodules(
-            partial(GroupedLinear, split_dim=0), partial(GroupedLinear, split_dim=1)
-        )
-        return partial(TEGroupedMLP, submodules=linears)
+def _with_grouped_experts(moe: Any) -> Any:
+    """Older Megatrons describe a module by a `ModuleSpec`, and newer ones by a `partial`."""
+    splits = {"linear_fc1": 0, "linear_fc2": 1}
+    if hasattr(experts, "GroupedMLPSubmodules"):
+        linears = {name: partial(GroupedLinear, split_dim=dim) for name, dim in splits.items()}
+        grouped = partial(experts.TEGroupedMLP, submodules=experts.GroupedMLPSubmodules(**linears))
+    else:
+        linears = {name: ModuleSpec(GroupedLinear, {"split_dim": dim}) for name, dim in splits.items()}
+        grouped = ModuleSpec(experts.TEGroupedMLP, submodules=MLPSubmodules(**linears))
+    if isinstance(moe, ModuleSpec):
+        return replace(moe, submodules=replace(moe.submodules, experts=grouped))
+    return partial(moe, submodules=replace(moe.keywords["submodules"], experts=grouped))

@@ -71,7 +71,10 @@ def _read_all_stages(model: Model, sites: list[BuiltLinear]) -> tuple[_Contents,
 def _possible_sizes(model: Model, contents: _Contents, mamba: bool, hf_layers: int | None) -> list[int]:
     decoder = [names for position, names in contents.items() if not position.mtp]
     sizes = [1]
-    if hasattr(language_models(model)[0].decoder, "layer_config_list"):
+    stack = language_models(model)[0].decoder
+    if hasattr(stack, "layer_config_list") or hasattr(
+        stack, "layer_type_list"
+    ):  # the second is the older name
         is_mlp = [any(not name.startswith("attention") for name in names) for names in decoder]
         if is_mlp == [False, True] * (len(decoder) // 2):
             sizes = [2, 1] if mamba or hf_layers is not None else [2]
