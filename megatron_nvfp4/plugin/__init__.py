@@ -6,6 +6,7 @@ import lazy_loader
 __getattr__, __dir__, __all__ = lazy_loader.attach(
     "megatron_nvfp4",
     submod_attrs={
+        "trainer.cpu": ["megatron_on_cpu"],
         "trainer.quantize.apply": ["apply_recipe"],
         "trainer.quantize.weight_quantizer": ["fixed_weights"],
     },
