@@ -111,6 +111,9 @@ def check_other_linears(sampler: Sampler, side: Side, formats: Formats, report: 
         for quantizer in side.quantizers
         if "activation scales" in quantizer
     ]
+    own_kernels = sampler.engine == "sglang" and not sampler.plugin
+    if own_kernels and "per_token" in scales and sglang.has_dense_experts(sampler.shapes):
+        report.warning("static-scale", sglang.DENSE_EXPERTS_WARNING)
     others = [linear for linear, found in formats.items() if found == "nvfp4" and not linear.routed]
     if others and "per_token" in scales and not (sampler.online or sampler.plugin):
         report.warning(

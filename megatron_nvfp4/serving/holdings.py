@@ -1,14 +1,15 @@
 """Which window of which of the checkpoint's tensors lies where in this rank's parameters."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from megatron_nvfp4.errors import RunError
+from megatron_nvfp4.models.shapes import Linear
 from megatron_nvfp4.packing.contents import whole_tensors
 from megatron_nvfp4.packing.delta import apply_changes
 from megatron_nvfp4.packing.digest import Digests
@@ -75,7 +76,7 @@ class Holdings:
         self.by_name: dict[str, list[Held]] = defaultdict(list)
         self._place = place
         self._modules = {engine_key(f"{path}."): module for path, module in model.named_modules()}
-        for path, names, stacked, ours in _parameters(served):
+        for path, names, stacked, ours in _parameters(served, self._modules):
             self._add(path, [self.wholes[name] for name in names], stacked, ours)
         self._add_untied_head(served)
         self.all = [held for helds in self.by_name.values() for held in helds]
@@ -136,9 +137,19 @@ class Holdings:
                 self._add("lm_head.weight", [self.wholes[embedding]], False, True)
 
 
-def _parameters(served: ServedModel) -> Iterator[tuple[str, list[str], bool, bool]]:
+def _linears_by_module(served: ServedModel, built: Container[str]) -> Iterable[list[Linear]]:
+    """An engine may hold two of the indexer's linears as one, depending on its device and its settings."""
+    modules = dict(served.modules)
+    for key in served.modules:
+        if key.endswith(".indexer.wk") and f"{key}_weights_proj." in built:
+            parts = modules[key] + modules.pop(f"{key.removesuffix('wk')}weights_proj")
+            modules[key] = [replace(one, engine_name=f"{parts[0].engine_name}_weights_proj") for one in parts]
+    return modules.values()
+
+
+def _parameters(served: ServedModel, built: Container[str]) -> Iterator[tuple[str, list[str], bool, bool]]:
     """An engine's parameter, the tensors that it joins, whether it stacks experts, and whether it is ours."""
-    for linears in served.modules.values():
+    for linears in _linears_by_module(served, built):
         routed = linears[0].routed
         for module, prefix in EXPERT_STACKS.items() if routed else [(None, "")]:
             parts = [linear for linear in linears if module in (None, linear.module)]

@@ -56,7 +56,13 @@ class ServedModel:
         return dict(modules)
 
     def experts_of(self, layer: int) -> list[Linear]:
-        return [one for one in self.shapes.linears if one.routed and one.layer == layer and not one.mtp]
+        parts = [one for one in self.shapes.linears if one.routed and one.layer == layer and not one.mtp]
+        if not parts:  # SGLang's Qwen models ignore mlp_only_layers, for one
+            raise InputError(
+                f"The engine builds experts in layer {layer}, where the model's config has none, so it "
+                "cannot serve this model. Use another engine."
+            )
+        return parts
 
     def numerics(self, linear: Linear) -> LinearNumerics:
         return precision_of(self.plan, linear).numerics

@@ -2,6 +2,7 @@
 
 from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.models.planning import precision_of
+from megatron_nvfp4.models.shapes import ModelShapes
 from megatron_nvfp4.recipe import FourOverSix, Precision
 from megatron_nvfp4.targets import flashinfer
 from megatron_nvfp4.targets.engine import (
@@ -23,6 +24,14 @@ ONLINE_ROUNDING_WARNING = (
     "nvfp4_online rounds a weight's outer scale as 1/(amax/2688) and the trainer as 2688/amax, so even "
     "equal settings do not give equal bytes. For rollouts that must match, serve an exported checkpoint."
 )
+DENSE_EXPERTS_WARNING = (
+    "Under its own NVFP4 and MXFP8 methods SGLang builds Mixtral's experts as dense linears, which have no "
+    "per-token NVFP4 scales and ignore the MoE back end. Serve it with --for sglang --plugin."
+)
+
+
+def has_dense_experts(shapes: ModelShapes) -> bool:
+    return shapes.model_type == "mixtral"
 
 
 def emit_sglang(request: Request) -> Settings:
@@ -104,4 +113,5 @@ def _quantized(request: Request, precision: Precision, method: str) -> Settings:
         *_unfused(request),
     ]
     notes = [f"{backend} needs a Blackwell GPU. For older ones, use --for sglang --plugin."]
-    return Settings(env=variables(precision), args=args, notes=notes)
+    warnings = [DENSE_EXPERTS_WARNING] if has_dense_experts(request.shapes) else []
+    return Settings(env=variables(precision), args=args, notes=notes, warnings=warnings)

@@ -208,6 +208,9 @@ def audit_what_emit_writes(recipe, shapes, folder):
     checkpoint = write_checkpoint_json(folder / "checkpoint", loaded, shapes)
     expected = {"static-scale"} if any(p.activations == "per_tensor" for p in loaded.precisions) else set()
     for trainer, sampler in [*PAIRS, (None, "sglang-online")]:
+        dense = shapes.model_type == "mixtral" and sampler in ("sglang", "miles")
+        per_token = any((p.format, p.activations) == ("nvfp4", "per_token") for p in loaded.precisions)
+        warned = expected | ({"static-scale"} if dense and per_token else set())
         try:
             plugin = recipe == "nvfp4-w4a16" and trainer == "megatron"
             sides = [
@@ -221,7 +224,7 @@ def audit_what_emit_writes(recipe, shapes, folder):
         scripts = [side and side.to_shell(write_files=True) for side in sides]
         report = run_audit(folder, *scripts, shapes, recipe=loaded, checkpoint_paths=paths)
         assert not found(report), (trainer, sampler)
-        assert sampler == "sglang-online" or set(found(report, "warning")) == expected, (trainer, sampler)
+        assert sampler == "sglang-online" or set(found(report, "warning")) == warned, (trainer, sampler)
         # The variables alone say less, and must not be taken for a disagreement.
         assert not found(run_audit(folder, *(side and side.env for side in sides), shapes)), (
             trainer,
@@ -241,6 +244,12 @@ def test_every_family_audits_clean(family, tmp_path):
         audit_what_emit_writes("nvfp4-rl-no-four-over-six", describe_model(small_config(family)), tmp_path)
         == 5
     )
+
+
+def test_mixtral_needs_the_plugin_in_sglang():
+    shapes = describe_model(small_config("mixtral"))
+    assert "as dense linears" in emitted("sglang", shapes=shapes).warnings[0]
+    assert not emitted("sglang", shapes=shapes, plugin=True).warnings
 
 
 @pytest.mark.slow

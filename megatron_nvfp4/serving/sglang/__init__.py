@@ -7,10 +7,12 @@ from megatron_nvfp4.serving.signatures import first_difference
 from megatron_nvfp4.targets.engine import PLUGIN
 
 _LOADER = "sglang.srt.model_loader.loader"
+_CHOOSER = "sglang.srt.model_loader.utils.get_model_architecture"
 _RUNNER = "sglang.srt.model_executor.model_runner.ModelRunner"
 _UPDATER = "sglang.srt.model_executor.model_runner_components.weight_updater"
 # Each function that the plugin wraps or leans on, with the parameters that it passes or reads.
 _RELIED_ON = {
+    _CHOOSER: ("model_config",),
     f"{_LOADER}._initialize_model": ("model_config", "load_config", "quant_config"),
     f"{_LOADER}._FullWeightLoadValidatedModel.begin_full_weight_load": ("self",),
     f"{_LOADER}._FullWeightLoadValidatedModel.validate_loaded_weights": ("self",),
@@ -42,6 +44,7 @@ def register() -> None:
     from megatron_nvfp4.serving.sglang import hooks
     from megatron_nvfp4.serving.sglang.methods import RecipeConfig
 
+    HookRegistry.register(_CHOOSER, hooks.choose_model_class, HookType.AROUND)
     HookRegistry.register(f"{_LOADER}._initialize_model", hooks.build_model, HookType.AROUND)
     HookRegistry.register(f"{_RUNNER}.init_weight_updater", hooks.after_first_load, HookType.AROUND)
     HookRegistry.register(f"{_RUNNER}.check_weights", hooks.check_weights, HookType.AROUND)

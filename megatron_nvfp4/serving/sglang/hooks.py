@@ -1,9 +1,10 @@
-"""The plugin's three hooks into SGLang. Each passes straight through for a model that is not the plugin's."""
+"""The plugin's hooks into SGLang. Each passes straight through for a model that is not the plugin's."""
 
 import json
 import logging
 from collections.abc import Callable, Iterable
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from sglang.srt.runtime_context import get_parallel
@@ -20,6 +21,14 @@ from megatron_nvfp4.targets.engine import PLUGIN
 
 _UNPROVED = "The weights are in the middle of an update. Keep the server paused until one succeeds."
 _logger = logging.getLogger(__name__)
+
+
+def choose_model_class(original: Callable[..., Any], model_config: Any) -> Any:
+    """Under a quantization that it does not know, SGLang would build Mixtral's experts as dense linears."""
+    if model_config.quantization != PLUGIN:
+        return original(model_config)
+    with patch.object(model_config, "quantization", None):
+        return original(model_config)
 
 
 def build_model(
