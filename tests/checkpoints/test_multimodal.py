@@ -26,7 +26,7 @@ CONFIGS = {
         QWEN_TOWER,
     ),
     "qwen3_5_moe": (config_of("qwen3_5_moe_text", vocab_size=256), QWEN_TOWER),
-    "kimi_k25": (config_of("deepseek_v3", num_nextn_predict_layers=0), KIMI_TOWER),
+    "kimi_k25": (config_of("deepseek_v3", vocab_size=256, num_nextn_predict_layers=0), KIMI_TOWER),
 }
 
 
@@ -102,8 +102,9 @@ def test_kimis_int4_experts_are_decoded(tmp_path):
 
 
 @pytest.mark.long
-def test_a_run_gets_back_the_tower_that_it_did_not_train(tmp_path):
-    multimodal_model("qwen3_5_moe").save_pretrained(model := tmp_path / "model")
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "kimi_k25"])
+def test_a_run_gets_back_the_tower_that_it_did_not_train(tmp_path, family):
+    multimodal_model(family).save_pretrained(model := tmp_path / "model")
     train(tmp_path / "run", f"model={model}", "steps=1", "optimizer.lr=0")
     export_checkpoint(tmp_path / "run", tmp_path / "trained")
     export_checkpoint(model, tmp_path / "start", "nvfp4-rl")

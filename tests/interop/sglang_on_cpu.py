@@ -3,20 +3,26 @@
 Config parser, parameters, weight loaders, scheduler and routes are the real ones.
 """
 
+import argparse
+import importlib
 import multiprocessing
 import os
 import runpy
 import sys
+from pathlib import Path
 
 import torch
 from sglang.srt.layers.moe.token_dispatcher import StandardCombineInput
 from sglang.srt.layers.moe.utils import MoeRunnerBackend
 from sglang.srt.layers.quantization.modelopt_quant import ModelOptNvFp4FusedMoEMethod
+from sglang.srt.layers.rotary_embedding import factory as rotary
 from sglang.srt.models import qwen2_moe
+from sglang.srt.models.deepseek_common import attention_backend_handler as latent
 from sglang.srt.state_capturer.base import ALLOC_MEMORY_FUNCS
 
 from megatron_nvfp4.numerics import NVFP4, reference
 from megatron_nvfp4.targets import flashinfer
+from tests.interop import sglang_gated_delta
 
 E2M1 = torch.tensor([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
 
@@ -79,7 +85,11 @@ def allocate_unpinned(shape, dtype, **_):
     return torch.empty(shape, dtype=dtype)
 
 
+sglang_gated_delta.install()
 ALLOC_MEMORY_FUNCS["cpu"] = allocate_unpinned  # for the record of routes; pinning needs a GPU
+# PyTorch's back end reads keys from the cache, so latent attention must always take its absorbed form.
+latent.AttentionBackendRegistry.register("torch_native", lambda *_: latent.AttnForwardMethod.MLA)
+rotary.get_rope_cpu = lambda *settings: rotary.get_rope(*settings[:-1])  # the CPU's takes nothing but YaRN
 qwen2_moe.fused_gate_sigmoid_mul_add = add_gated_shared_expert
 ModelOptNvFp4FusedMoEMethod.__init__ = construct
 ModelOptNvFp4FusedMoEMethod.create_moe_runner = create_moe_runner
@@ -87,6 +97,11 @@ ModelOptNvFp4FusedMoEMethod.process_weights_after_loading = lambda self, layer: 
 ModelOptNvFp4FusedMoEMethod.apply = apply
 
 if __name__ == "__main__":
+    reader = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    reader.add_argument("--model-path", default="")
+    config = Path(reader.parse_known_args()[0].model_path, "config.json")
+    if config.is_file() and b'"index_topk"' in config.read_bytes():
+        importlib.import_module("tests.interop.sglang_sparse_attention")
     # Added here, the key is in no process listing.
     if (key := os.environ.get("MEGATRON_NVFP4_ENGINE_KEY")) and "--admin-api-key" not in sys.argv:
         sys.argv += ["--admin-api-key", key]

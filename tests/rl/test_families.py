@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 
 from megatron_nvfp4 import InputError
 from megatron_nvfp4.rl.learner import policies
@@ -14,7 +15,7 @@ from tests.rl.test_long_responses import PAIRS, assert_near, by_passes, norm_gra
 from tests.support.models import config_of, save_hugging_face_model
 from tests.support.ranks import run_on_ranks
 from tests.support.runs import prepare, train
-from tests.sync.cases import tensors_in
+from tests.sync.cases import save, tensors_in
 
 pytestmark = pytest.mark.filterwarnings("ignore::megatron_nvfp4.checkpoints.export.ExportWarning")
 
@@ -68,6 +69,25 @@ def test_a_run_resumes_exactly_and_moves_neither_router_biases_nor_the_indexer(t
     fixed = [name for name in before if "correction" in name or "indexer" in name]
     assert all(after[name].float().equal(before[name].float()) for name in fixed)
     assert all(not after[name].float().equal(before[name].float()) for name in before if "A_log" in name)
+
+
+@pytest.mark.long
+def test_kimi_in_block_fp8_trains_as_deepseek_with_the_same_values(tmp_path):
+    config = config_of("deepseek_v3", vocab_size=256)
+    plain = tensors_in(save_hugging_face_model(tmp_path / "start", "deepseek_v3", vocab_size=256))
+    fp8 = dict(plain)
+    for name in [name for name in plain if "_proj" in name]:
+        rows, columns = plain[name].shape
+        scales = 0.5 + torch.rand(-(-rows // 32), -(-columns // 32))
+        fp8 |= {name: plain[name].to(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
+        plain[name] = (fp8[name].float() * torch.kron(scales, torch.ones(32, 32))[:rows, :columns]).bfloat16()
+    declared = {"quant_method": "fp8", "weight_block_size": [32, 32]}
+    save(tmp_path / "deepseek", config, plain)
+    save(tmp_path / "kimi", config | {"model_type": "kimi_k2", "quantization_config": declared}, fp8)
+    deepseek, kimi = (
+        train(tmp_path / f"{name}.run", f"model={tmp_path / name}") for name in ("deepseek", "kimi")
+    )
+    assert kimi == deepseek and kimi[-1]["grad_norm"] > 0
 
 
 def test_router_biases_outlast_the_warm_up(tmp_path):

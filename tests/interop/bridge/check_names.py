@@ -71,6 +71,8 @@ class GatedNorm(torch.nn.Module):
 @pytest.fixture(autouse=True)
 def without_kernels(monkeypatch):
     """No model runs here."""
+    for backend in ("FLASH", "FUSED", "UNFUSED"):  # each model sets these for the whole process
+        monkeypatch.delenv(f"NVTE_{backend}_ATTN", raising=False)
     monkeypatch.setattr("megatron.core.ssm.gated_delta_net.common.HAVE_FLA", True)
     monkeypatch.setattr("megatron.core.ssm.mamba_mixer.HAVE_MAMBA_SSM", True)
     monkeypatch.setattr("megatron.core.ssm.mamba_mixer.ExtendedRMSNorm", GatedNorm)

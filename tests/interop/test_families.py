@@ -1,0 +1,51 @@
+"""Each family in a real SGLang server with the plugin, and as the real Megatron-Bridge builds it."""
+
+import pytest
+import torch
+
+from megatron_nvfp4.models import describe_model
+from megatron_nvfp4.sync import export_checkpoint
+from megatron_nvfp4.targets.engine import KEY_VARIABLE
+from tests.interop.environments import in_front
+from tests.interop.sglang_server import KEY, SGLangServer
+from tests.interop.test_te import check
+from tests.models.support_table import IN_BRIDGE, IN_SGLANG
+from tests.support.models import save_hugging_face_model
+from tests.support.runs import train
+from tests.targets.cases import emitted
+
+pytestmark = [pytest.mark.interop, pytest.mark.filterwarnings("ignore")]
+
+IN_CI = ("deepseek_v3", "glm4_moe")
+# Small logits, so that two implementations agree far better than two versions of the weights.
+SIZES = {"vocab_size": 256, "initializer_range": 0.03, "num_nextn_predict_layers": 0}
+SPARSE = {"index_topk": 64}  # longer than any sequence here
+CHANGES = {"deepseek_v32": SPARSE, "glm_moe_dsa": SPARSE, "qwen2_moe": {"mlp_only_layers": []}}
+LARGEST_GAP = 0.01
+
+
+@pytest.mark.parametrize(
+    "family", [pytest.param(name, marks=[] if name in IN_CI else pytest.mark.slow) for name in IN_SGLANG]
+)
+def test_train_samples_from_a_server_and_updates_it(tmp_path, monkeypatch, family):
+    model = save_hugging_face_model(tmp_path / "model", family, **SIZES | CHANGES.get(family, {}))
+    export_checkpoint(model, tmp_path / "export", "nvfp4-rl")
+    settings = emitted("sglang", shapes=describe_model(model), plugin=True, bitwise=False)
+    monkeypatch.setenv(KEY_VARIABLE, KEY)
+    tokens = list(range(1, 40))
+    with SGLangServer(tmp_path / "export", tmp_path, *settings.args, **settings.env) as server:
+        before, _ = server.wait().logprobs(tokens)
+        engine = ["engine.kind=sglang", f"engine.urls=[{server.url}]", "checkpoints.save=false"]
+        lines = train(tmp_path / "run", f"model={model}", "steps=3", "optimizer.lr=1e-2", *engine)
+        after, _ = server.logprobs(tokens)
+    gap = max(line["logprob_gap"] for line in lines)
+    moved = (torch.tensor(after) - torch.tensor(before)).abs().mean()
+    print(f"{family}: the updates moved logprobs by {moved:.3f}, and the largest gap was {gap:.4f}")
+    assert [line["sync_check"] for line in lines] == ["digest"] * 3
+    assert gap < LARGEST_GAP < moved / 10
+
+
+def test_our_names_are_bridges():
+    code, output = check("tests/interop/bridge/check_names.py", "-rp", PYTHONPATH=in_front("bridge"))
+    assert code == 0 and f"{len(IN_BRIDGE)} passed" in output, output
+    assert all(f"[{family}]" in output for family in IN_BRIDGE), output
