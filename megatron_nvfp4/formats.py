@@ -91,6 +91,7 @@ class MXFP8(_BlockScaled):
 
 
 Format = NVFP4 | MXFP8
+FORMATS: dict[str, type[Format]] = {"nvfp4": NVFP4, "mxfp8": MXFP8}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -138,7 +138,7 @@ def load_family(model_type: str) -> Family:
         raise InputError(
             f"The model family '{model_type}' is unknown, so its layers and shapes are too. "
             f"{suggest(model_type, known_families())} To add it, write {model_type}.yaml "
-            f"(docs/recipes.md says how) and name its folder in {FAMILY_PATH_VARIABLE}."
+            f"(docs/families.md says how) and name its folder in {FAMILY_PATH_VARIABLE}."
         )
     chain = read_chain(files[model_type], _locate_parent)
     if "weights" not in chain[0].data:  # a file that extends nothing need not repeat the usual names
@@ -159,7 +159,7 @@ def require_command(command: str, model_type: str, family: Family) -> None:
 
 
 def _files_in(folder: Path) -> dict[str, Path]:
-    return {path.stem: path for path in folder.iterdir() if path.suffix in (".yaml", ".yml")}
+    return {path.stem: path for path in folder.iterdir() if path.suffix.lower() in (".yaml", ".yml")}
 
 
 def _shipped_files() -> dict[str, Path]:

@@ -76,6 +76,7 @@ class Formulas:
             return self._evaluate(self._sizes[node.id])
         if (value := self._get(node.id)) is None:
             raise InputError(
-                f"{self._source}: the key '{node.id}' is missing. Use the model's whole config.json."
+                f"{self._source}: the key '{node.id}' is missing. Use the model's whole config.json, or, "
+                "if you wrote the family's file, check that name in it."
             )
         return value

@@ -1,6 +1,7 @@
 """The rows of a JSONL file, a Parquet file or a Hugging Face data set, each with its place for messages."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -49,8 +50,13 @@ def _is_parquet(path: Path) -> bool:
 
 
 def _json_rows(path: Path) -> Rows:
+    text = read_text(path, MAX_BYTES)
+    if re.match(r"\s*\[\s*\{", text):
+        raise InputError(
+            f"{path} is one JSON array, and each row needs a line of its own. Convert it with: jq -c '.[]'"
+        )
     # Not splitlines(): JSON strings may hold the other characters that it breaks at.
-    for number, line in enumerate(read_text(path, MAX_BYTES).split("\n"), start=1):
+    for number, line in enumerate(text.split("\n"), start=1):
         if not line.strip():
             continue
         try:

@@ -122,13 +122,14 @@ def test_bad_configs(changes, expected):
         describe_model(small_config("qwen3_moe", **changes))
 
 
-def test_a_user_can_add_a_family(tmp_path, monkeypatch):
-    (tmp_path / "ours.yaml").write_text("extends: qwen3_moe\nsizes:\n  is_moe: layer % moe_every == 0")
+@pytest.mark.parametrize("name", ["ours.yaml", "ours.YML"])
+def test_a_user_can_add_a_family(tmp_path, monkeypatch, name):
+    (tmp_path / name).write_text("extends: qwen3_moe\nsizes:\n  is_moe: layer % moe_every == 0")
     monkeypatch.setenv("MEGATRON_NVFP4_FAMILIES", str(tmp_path))
     layout = describe_model(small_config("qwen3_moe", model_type="ours", moe_every=5)).layout
     assert [n for n, modules in enumerate(layout.layers) if "routed_experts.fc1" in modules] == [0, 5, 10]
-    (tmp_path / "ours.yaml").write_text("extends: qwen3_moe\nsizes:\n  is_moe: every other")
-    with pytest.raises(InputError, match=r"ours.yaml:3: sizes.is_moe: .*not a formula"):
+    (tmp_path / name).write_text("extends: qwen3_moe\nsizes:\n  is_moe: every other")
+    with pytest.raises(InputError, match=rf"{name}:3: sizes.is_moe: .*not a formula"):
         describe_model(small_config("qwen3_moe", model_type="ours"))
 
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from megatron_nvfp4.audit.report import Report, Severity, some
 from megatron_nvfp4.audit.side import Formats, describe_linears
 from megatron_nvfp4.files.tensor_headers import FileTensor
+from megatron_nvfp4.formats import FORMATS
 from megatron_nvfp4.models.shapes import Linear, ModelShapes
 
 SCALE_BYTES_SCANNED = 256 * 2**20
@@ -41,7 +42,7 @@ class StoredTensors:
             elif declared in _PACKED_TYPES and types != {_PACKED_TYPES[declared]}:
                 wrong.setdefault(f"declares {declared}, but stores {min(types)}, for", []).append(linear)
             elif declared in _PACKED_TYPES and {entry.shape for entry in entries if entry} != {
-                (linear.rows, linear.columns // (2 if declared == "nvfp4" else 1))
+                (linear.rows, linear.columns // FORMATS[declared].codes_per_byte)
             }:
                 wrong.setdefault("has weights of another shape than the model's for", []).append(linear)
             elif declared == "bf16" and types & {*_PACKED_TYPES.values()}:

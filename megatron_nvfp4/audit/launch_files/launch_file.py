@@ -38,7 +38,7 @@ def read_launch(path: Path | None, flags: str | None, role: Role | None = None) 
 def _read_file(path: Path, role: Role | None) -> Launch:
     text = read_text(path, MAX_BYTES)
     launch = Launch(source=str(path), folder=path.parent)
-    if path.suffix == ".py":
+    if path.suffix.lower() == ".py":
         read_python_script(text, launch)
     elif re.match(r'\s*\{\s*(["}]|$|\S+:)', text):
         _read_json(text, launch)

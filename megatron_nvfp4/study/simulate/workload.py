@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from megatron_nvfp4.formats import FORMATS
 from megatron_nvfp4.models.formulas import Formulas
 from megatron_nvfp4.models.planning import Footprint, footprint, plan_model, precision_of
 from megatron_nvfp4.models.shapes import ModelShapes
@@ -15,7 +16,9 @@ from megatron_nvfp4.study.simulate.config import Rollout
 
 type Array = NDArray[np.float64]
 
-_BYTES_PER_WEIGHT = {"bf16": 2.0, "mxfp8": 1 + 1 / 32, "nvfp4": 1 / 2 + 1 / 16}
+_BYTES_PER_WEIGHT = {"bf16": 2.0} | {
+    name: 1 / fmt.codes_per_byte + 1 / fmt.block_size for name, fmt in FORMATS.items()
+}
 _CACHED_OUTPUTS = (".k_proj", ".v_proj", ".kv_a_proj_with_mqa")
 
 
