@@ -30,14 +30,19 @@ CONFIGS = {
 }
 
 
-def whole_config(family):
+def whole_config(family, **changes):
     text, tower = json.loads(json.dumps(CONFIGS[family]))
     text["tie_word_embeddings"] = True  # a default of transformers, which the whole model's setting overrules
-    return {"model_type": family, "text_config": text, "vision_config": tower, "tie_word_embeddings": False}
+    return {
+        "model_type": family,
+        "text_config": text | changes,
+        "vision_config": tower,
+        "tie_word_embeddings": False,
+    }
 
 
-def multimodal_model(family):
-    config = AutoConfig.for_model(**whole_config(family), projection_hidden_size=16)
+def multimodal_model(family, **changes):
+    config = AutoConfig.for_model(**whole_config(family, **changes), projection_hidden_size=16)
     torch.manual_seed(0)
     return AutoModelForImageTextToText.from_config(config).bfloat16()
 

@@ -1,11 +1,16 @@
 """Each family in a real SGLang server with the plugin, and as the real Megatron-Bridge builds it."""
 
+import json
+
 import pytest
 import torch
+from tokenizers import ByteLevelBPETokenizer
+from transformers import PreTrainedTokenizerFast
 
-from megatron_nvfp4.models import describe_model
+from megatron_nvfp4.models import describe_model, read_model_config
 from megatron_nvfp4.sync import export_checkpoint
 from megatron_nvfp4.targets.engine import KEY_VARIABLE
+from tests.checkpoints.test_multimodal import multimodal_model
 from tests.interop.environments import in_front
 from tests.interop.sglang_server import KEY, SGLangServer
 from tests.interop.test_te import check
@@ -24,11 +29,34 @@ CHANGES = {"deepseek_v32": SPARSE, "glm_moe_dsa": SPARSE, "qwen2_moe": {"mlp_onl
 LARGEST_GAP = 0.01
 
 
+def save_model(folder, family):
+    if family == "kimi_k2":
+        config = read_model_config(save_hugging_face_model(folder, "deepseek_v3", **SIZES))
+        (folder / "config.json").write_text(json.dumps(config | {"model_type": family}))
+    elif family == "qwen3_5_moe":
+        save_with_tower_and_processor(folder)
+    else:
+        save_hugging_face_model(folder, family, **SIZES | CHANGES.get(family, {}))
+
+
+def save_with_tower_and_processor(folder):
+    rotation = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25}
+    rotation |= {"mrope_section": [2, 1, 1], "mrope_interleaved": True}  # as the published configs have it
+    multimodal_model("qwen3_5_moe", **SIZES, rope_parameters=rotation).save_pretrained(folder)
+    pieces = ByteLevelBPETokenizer()
+    pieces.train_from_iterator(["a b"], vocab_size=257, special_tokens=["<end>"], show_progress=False)
+    PreTrainedTokenizerFast(tokenizer_object=pieces._tokenizer, eos_token="<end>").save_pretrained(folder)
+    for file, kind in (("preprocessor", "Qwen2VLImage"), ("video_preprocessor", "Qwen3VLVideo")):
+        key = "video_processor_type" if "video" in file else "image_processor_type"
+        settings = {key: f"{kind}Processor", "processor_class": "Qwen3VLProcessor"}
+        (folder / f"{file}_config.json").write_text(json.dumps(settings))
+
+
 @pytest.mark.parametrize(
     "family", [pytest.param(name, marks=[] if name in IN_CI else pytest.mark.slow) for name in IN_SGLANG]
 )
 def test_train_samples_from_a_server_and_updates_it(tmp_path, monkeypatch, family):
-    model = save_hugging_face_model(tmp_path / "model", family, **SIZES | CHANGES.get(family, {}))
+    save_model(model := tmp_path / "model", family)
     export_checkpoint(model, tmp_path / "export", "nvfp4-rl")
     settings = emitted("sglang", shapes=describe_model(model), plugin=True, bitwise=False)
     monkeypatch.setenv(KEY_VARIABLE, KEY)

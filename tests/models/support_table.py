@@ -15,7 +15,7 @@ PAGE = ROOT / "docs" / "families.md"
 # tests/interop/test_families.py runs these.
 IN_SGLANG = (
     "deepseek_v2", "deepseek_v3", "deepseek_v32", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "granitemoe",
-    "mixtral", "qwen2_moe", "qwen3_5_moe_text", "qwen3_moe", "qwen3_next",
+    "kimi_k2", "mixtral", "qwen2_moe", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_moe", "qwen3_next",
 )  # fmt: skip
 IN_BRIDGE = (
     "deepseek_v3", "glm4_moe", "glm_moe_dsa", "gpt_oss", "minimax_m2", "nemotron_h", "qwen3_5_moe_text",

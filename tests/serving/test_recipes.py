@@ -4,6 +4,8 @@ import pytest
 import torch
 from torch import nn
 
+from megatron_nvfp4 import InputError
+from megatron_nvfp4.models import describe_model, plan_model
 from megatron_nvfp4.numerics.quantizer import quantize_experts
 from megatron_nvfp4.numerics.routing import routed_experts
 from megatron_nvfp4.recipe.loading import shipped_recipes
@@ -45,3 +47,9 @@ def test_every_shipped_recipe(tmp_path, recipe):
     stacks = as_the_trainer_has("gate", "up"), as_the_trainer_has("down")
     expected = routed_experts(*given, *stacks, numerics.activations, numerics.activations)
     assert expected.any() and experts(*given).equal(expected)
+
+
+def test_an_engine_that_builds_experts_in_a_dense_layer_is_refused():
+    shapes = describe_model(config_of("qwen2_moe", mlp_only_layers=[0]))
+    with pytest.raises(InputError, match="builds experts in layer 0"):
+        ServedModel(shapes, plan_model("nvfp4-rl", shapes)).experts_of(0)
