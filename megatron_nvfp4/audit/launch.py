@@ -20,6 +20,10 @@ AUDITED_FLAG = re.compile(
     r"|enable.expert.parallel|moe.grouped.gemm|custom.megatron.init"
     r"|\w+.shared.experts.fusion|rollout.num.gpus.per)|(?<![\w.+])\+*(policy|actor_rollout_ref)\.[\w.]+="
 )
+OTHER_ENGINE = re.compile(
+    r"(.*/)?(trtllm-serve|(tensorrt_llm|lmdeploy|aphrodite|dynamo\.trtllm)(\.[\w.]+)?|text-generation-launcher"
+    r"|llama-server)"
+)
 
 type Role = Literal["trainer", "sampler"]
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-from megatron_nvfp4.audit.launch import Launch, flag_name
+from megatron_nvfp4.audit.launch import OTHER_ENGINE, Launch, flag_name
 from megatron_nvfp4.audit.report import Report
 from megatron_nvfp4.audit.variables import KNOWN
 
@@ -19,6 +19,12 @@ _NAMED = 8
 
 def report_unread(launch: Launch, read: Collection[str], report: Report) -> None:
     """`read` has the flags that this side's checks understand."""
+    for engine in filter(OTHER_ENGINE.fullmatch, launch.words[:3]):
+        report.warning(
+            "unread",
+            f"{launch.source} starts {engine}, and audit reads only SGLang's and vLLM's settings. Compare "
+            "that engine with the trainer yourself.",
+        )
     names = [
         name
         for name, value in (launch.env or {}).items()

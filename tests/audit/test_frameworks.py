@@ -52,6 +52,8 @@ def test_a_config_file_that_the_script_writes_or_that_is_missing(tmp_path):
         ("rollout", """vllm serve m --hf-overrides '{"quantization_config": {}}'""", "--hf-overrides"),
         ("rollout", """vllm serve m --quantization-config '{"linear": "mxfp8"}'""", "--quantization-config"),
         ("rollout", "vllm serve m -q awq", "awq"),
+        ("rollout", "trtllm-serve m --backend pytorch", "trtllm-serve"),
+        ("rollout", "python -m lmdeploy serve api_server m", "lmdeploy"),
         ("rollout", "VLLM_NVFP4_GEMM_BACKEND=marlin vllm serve m", "VLLM_NVFP4_GEMM_BACKEND"),
         ("rollout", "python train.py --sglang-config groups.yaml", "--sglang-config"),
         ("rollout", "python run_grpo.py policy.generation.backend=trtllm", "trtllm"),

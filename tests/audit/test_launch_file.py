@@ -187,6 +187,10 @@ def test_the_work_on_heredocs_and_continued_lines_is_linear(start, line, tmp_pat
         ("srun --export=PATH python train.py", None, "will not reach Slurm's job"),
         ("ssh node python train.py", None, "will not reach the other host"),
         ("mpirun -np 2 python train.py", "all", "do not reach ranks on other nodes"),
+        ("nsys profile -o report python train.py", "all", None),
+        ("pdsh -w a,b python train.py", "all", "through `pdsh`"),
+        ("tmux new -d 'python -m sglang.launch_server --tp 2'", "all", "through `tmux`"),
+        ("apt-get install python3 git\npython train.py", "all", None),
     ],
 )
 def test_what_a_launcher_passes_on(command, arrives, doubt, tmp_path):

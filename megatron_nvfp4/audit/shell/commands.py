@@ -8,12 +8,13 @@ from megatron_nvfp4.audit.shell.builtins import BUILTINS, Status
 from megatron_nvfp4.audit.shell.control import Interpreter, Leave, left_by
 from megatron_nvfp4.audit.shell.state import FROM_INSIDE, Conditions, Process, State, Variable, is_unknown
 from megatron_nvfp4.audit.shell.syntax import Script
-from megatron_nvfp4.audit.shell.wrappers import SHELLS, Command, Unwrapper
+from megatron_nvfp4.audit.shell.wrappers import PROGRAM, SHELLS, Command, Unwrapper
 from megatron_nvfp4.errors import InputError
 
 MAX_NESTED_FILES = 32
 _SBATCH_EXPORT = re.compile(r"^#SBATCH\s.*--export[=\s]\s*[\"']?([^\s\"']+)", re.MULTILINE)
 _SCRIPT_SUFFIXES = (".sh", ".bash", ".sbatch", ".slurm", ".sub")
+_JOB = re.compile(r"(^|[\s/])((python[\d.]{0,9}|torchrun|deepspeed) +(-|\S{1,200}\.py)|(vllm|sglang) serve )")
 # Their arguments may name a flag or a variable without setting it.
 _UTILITIES = re.compile(
     r"[ef]?grep|sed|awk|ls|rm|cp|mv|ln|find|tar|p?kill|pgrep|ps|which|type|printenv|git|pip3?|curl|wget|chmod"
@@ -30,6 +31,11 @@ class Started:
     shell_variables: dict[str, Variable]
     """The audited ones that the shell held, exported or not."""
     step: int
+
+
+def _hides_a_job(command: Command) -> bool:
+    is_launcher = re.match(r"\w", command.program) and not PROGRAM.fullmatch(command.program)
+    return bool(is_launcher and _JOB.search(" ".join(command.words[1:])))
 
 
 class Shell:
@@ -150,6 +156,11 @@ class Shell:
                 f"{state.place} starts a script that cannot be found without a shell. Audit that script too."
             )
             command = replace(command, doubts=(*command.doubts, doubt))
+        elif _hides_a_job(command):
+            state.doubt(
+                f"starts a job through `{command.program}`, which audit does not follow, so its variables "
+                f"and flags may differ from those audited. Leave that program out, or {FROM_INSIDE}"
+            )
         if command.words:
             held = {k: v for k, v in state.process.variables.items() if RELEVANT_VARIABLE.fullmatch(k)}
             self.started.append(

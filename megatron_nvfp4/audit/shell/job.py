@@ -4,7 +4,7 @@ import re
 import shlex
 from itertools import pairwise
 
-from megatron_nvfp4.audit.launch import AUDITED_FLAG, RELEVANT_VARIABLE, Launch, Role
+from megatron_nvfp4.audit.launch import AUDITED_FLAG, OTHER_ENGINE, RELEVANT_VARIABLE, Launch, Role
 from megatron_nvfp4.audit.shell.commands import Shell, Started
 from megatron_nvfp4.audit.shell.state import FROM_INSIDE, Conditions, State, Variable, is_unknown
 from megatron_nvfp4.audit.shell.wrappers import PROGRAM, Environment, embedded, relevant
@@ -47,6 +47,7 @@ def _rank(started: Started) -> tuple[bool, ...]:
     names = " ".join(word for word in command.words[:6] if not word.startswith("--"))
     runs_code = bool(PROGRAM.fullmatch(command.program) or re.search(r"[/$]|\.sh$", command.words[0]))
     runs_code |= command.program in ("bash", "sh") or "train" in command.program
+    runs_code |= bool(OTHER_ENGINE.fullmatch(command.program))
     return (
         any(map(AUDITED_FLAG.match, command.words)) and "convert" not in names,
         runs_code and (bool(_NAMED_LIKE_A_JOB.search(names)) or "ray" in command.launchers),

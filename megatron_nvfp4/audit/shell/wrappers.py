@@ -16,7 +16,10 @@ PROGRAM = re.compile(r"python[\d.]*|torchrun|deepspeed|accelerate|vllm|sglang|me
 EMBEDDED = re.compile(
     rf"""(?<!\w)(?P<name>{RELEVANT_VARIABLE.pattern})(?:["']?:\s*|=)["']?(?P<value>\$\{{\w+\}}|[^"',}}\s]*)"""
 )
-_TRANSPARENT = ("nohup", "time", "timeout", "nice", "stdbuf", "setsid", "numactl", "taskset", "uv", "conda")
+_TRANSPARENT = (
+    *("nohup", "time", "timeout", "nice", "ionice", "stdbuf", "setsid", "numactl", "taskset", "nsys"),
+    *("uv", "conda", "mamba", "micromamba", "poetry", "pixi"),
+)
 _CONTAINERS = ("docker", "podman", "nerdctl", "kubectl", "enroot")
 _IMAGES = ("apptainer", "singularity")
 _WRAPPERS = ("env", "sudo", "ssh", "srun", "sbatch", "mpirun", "mpiexec", "ray", "xargs")
