@@ -7,22 +7,31 @@ import subprocess
 import sys
 import tomllib
 from pathlib import Path
+from statistics import fmean
 from zipfile import ZipFile
 
 import pytest
 
-from tests.interop.environments import ROOT, UV
+from megatron_nvfp4.targets.engine import ENGINE_NCCL
+from tests.interop.environments import ROOT, UV, sglang_python
+from tests.interop.sglang_server import KEY, SGLangServer
 
 pytestmark = pytest.mark.interop
 
 TRAINING_ONLY = ("torch", "megatron-core", "transformers", "numba", "matplotlib", "math-verify")
 BUNDLED = ("recipes", "configs", "launchers")
+PLUGIN_ORIGINS = """
+import importlib.metadata, megatron_nvfp4
+[point] = importlib.metadata.entry_points(group="sglang.srt.plugins", name="megatron_nvfp4")
+print(point.dist.locate_file(""), megatron_nvfp4.__file__, sep="\\n")
+"""
 
 
-def run(folder, *command):
+def run(folder, *command, **variables):
     # Nothing may lead back to the checkout or to the environment that runs the tests.
     env = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "VIRTUAL_ENV")}
-    env |= {"HF_HUB_OFFLINE": "1", "PATH": env["PATH"].replace(str(UV.parent), os.devnull)}
+    env |= {"HF_HUB_OFFLINE": "1", "PATH": env["PATH"].replace(str(UV.parent), os.devnull)} | variables
+    env.pop("PYTHONDONTWRITEBYTECODE", None)  # or every command would compile torch again
     done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
@@ -39,7 +48,15 @@ class Installation:
         run(self.work, UV, "pip", "install", "--python", self.venv, *arguments)
 
     def command(self, *arguments):
-        return run(self.work, self.venv / "bin" / "megatron-nvfp4", *arguments)
+        program = self.venv / "bin" / "megatron-nvfp4"
+        return run(self.work, program, *arguments, MEGATRON_NVFP4_ENGINE_KEY=KEY)
+
+    def move_to(self, name):
+        self.work = self.work.with_name(name)
+        self.work.mkdir()
+
+    def metrics(self):
+        return [json.loads(line) for line in (self.work / "run" / "metrics.jsonl").read_text().splitlines()]
 
 
 def files_in(folder):
@@ -57,15 +74,43 @@ def assert_plans_and_launches(installed):
     assert str(ROOT) not in scripts and not list(installed.work.iterdir())
 
 
-def assert_trains_and_exports(installed):
-    short = ("--set", "steps=2", "--set", "sorting.warmup_steps=2")
+def assert_runs_the_demo(installed, whole):
+    short = () if whole else ("--set", "steps=2", "--set", "sorting.warmup_steps=2")
     installed.command("train", "--recipe", "nvfp4-rl", "--out", "run", *short)
-    lines = (installed.work / "run" / "metrics.jsonl").read_text().splitlines()
-    assert [json.loads(line)["weight_version"] for line in lines] == [1, 2]
+    lines = installed.metrics()
+    assert [line["weight_version"] for line in lines] == list(range(1, 41 if whole else 3))
+    rewards = [line["reward"] for line in lines]
+    assert not whole or fmean(rewards[-8:]) > fmean(rewards[:8]) + 0.15
+
+
+def assert_serves(installed, wheel):
+    """The tutorial's steps: export the run, serve it with the plugin, and go on with that sampler."""
     installed.command("export", "run", "policy")
-    config = json.loads((installed.work / "policy" / "config.json").read_text())
-    assert config["quantization_config"]["quant_algo"] == "NVFP4"
-    assert (installed.work / "policy" / "model.safetensors").stat().st_size
+    # The tests' SGLang has the checkout installed, so the wheel goes in front of it.
+    site = installed.work / "engine"
+    run(
+        installed.work,
+        UV,
+        "pip",
+        "install",
+        "--python",
+        sglang_python(),
+        "--no-deps",
+        "--target",
+        site,
+        wheel,
+    )
+    origins = run(installed.work, sglang_python(), "-P", "-c", PLUGIN_ORIGINS, PYTHONPATH=str(site))
+    assert [Path(line).is_relative_to(site) for line in origins.splitlines()] == [True, True]
+    emit = "emit", "nvfp4-rl", "--model", "policy", "--for", "sglang", "--plugin", "--json"
+    emitted = json.loads(installed.command(*emit))
+    variables, before = emitted["env"] | {"PYTHONPATH": str(site)}, len(installed.metrics())
+    with SGLangServer(installed.work / "policy", installed.work, *emitted["args"], **variables) as server:
+        settings = [f"steps={before + 2}", "rollout.prompts_per_step=2", "bitwise=true"]
+        settings += ["engine.kind=sglang", f"engine.urls=[{server.wait().url}]"]
+        installed.command("train", "--resume", "--out", "run", *(f"--set={one}" for one in settings))
+    served = installed.metrics()[before:]
+    assert [(line["sync_check"], line["logprob_gap"]) for line in served] == [("digest", 0.0)] * 2
 
 
 @pytest.fixture(scope="module")
@@ -98,14 +143,21 @@ def test_a_submit_host_plans_and_launches_without_torch(wheel, tmp_path):
     assert_plans_and_launches(installed)
 
 
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
-def test_every_command_works_with_the_declared_dependencies_alone(source, request, tmp_path):
+@pytest.mark.parametrize("whole_demo", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_wheel_and_the_git_url_work_with_the_declared_dependencies_alone(whole_demo, wheel, tmp_path):
     """The lock only gives versions here: a package that pyproject.toml forgets is not installed."""
-    url = request.getfixturevalue("wheel").as_uri() if source == "wheel" else f"git+{ROOT.as_uri()}"
-    installed, locked = Installation(tmp_path), ("--constraint", ROOT / "requirements.lock")
-    installed.install(*locked, f"megatron-nvfp4 @ {url}")
-    assert_trains_and_exports(installed)
-    installed.work = tmp_path / "submit"
-    installed.work.mkdir()
-    installed.install(*locked, f"megatron-nvfp4[launch] @ {url}")
+    # As docs/installation.md says, the engines' NCCL replaces the one that torch asks for.
+    (tmp_path / "nccl.txt").write_text(f"nvidia-nccl-cu13=={ENGINE_NCCL}")
+    locked = "--constraint", ROOT / "requirements.lock", "--override", tmp_path / "nccl.txt"
+    installed = Installation(tmp_path)
+    installed.install(*locked, f"megatron-nvfp4 @ {wheel.as_uri()}")
+    assert_runs_the_demo(installed, whole_demo)
+    assert_serves(installed, wheel)
+
+    # The dependencies stay, which saves compiling them again.
+    run(tmp_path, UV, "pip", "uninstall", "--python", installed.venv, "megatron-nvfp4")
+    assert not list((installed.site / "megatron_nvfp4").rglob("*.py"))
+    installed.install(*locked, f"megatron-nvfp4[launch] @ git+{ROOT.as_uri()}")
+    installed.move_to("from-git")
     assert_plans_and_launches(installed)
+    assert_runs_the_demo(installed, whole_demo)
