@@ -1,5 +1,6 @@
 """What the manual names exists. tests/interop/test_manual.py runs its examples."""
 
+import ast
 import re
 from importlib import import_module
 
@@ -23,9 +24,8 @@ def anchors(path):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES)
-def test_links_and_paths_lead_somewhere(page):
-    path = PAGES[page]
+@pytest.mark.parametrize("path", [*PAGES.values(), ROOT / "CHANGELOG.md"], ids=lambda path: path.stem)
+def test_links_and_paths_lead_somewhere(path):
     for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose(path)):
         linked = path.parent / target if target else path
         assert linked.exists(), target
@@ -56,6 +56,31 @@ def test_the_readme_lists_every_command_and_page():
     assert [page for page in PAGES if page != "README" and f"(docs/{page}.md" not in readme] == []
 
 
+def test_help_describes_everything_and_cuts_no_sentence():
+    for name, command in COMMANDS.items():
+        assert not command.get_short_help_str(66).endswith("..."), name
+        shown = [parameter for parameter in command.params if not parameter.hidden]
+        assert [one.name for one in shown if not (one.help or "").endswith(".")] == [], name
+
+
+def texts_in(file):
+    """Its strings, with adjacent literals joined and ... for each value that is filled in."""
+    nodes = list(ast.walk(ast.parse(file.read_text())))
+    docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    for node in nodes:
+        if isinstance(node, ast.JoinedStr):
+            yield "".join(part.value if isinstance(part, ast.Constant) else "..." for part in node.values)
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node not in docstrings:
+            yield node.value
+
+
+def test_troubleshooting_quotes_messages_that_exist():
+    quoted = re.findall(r"(?m)^\| `([^`]+)` \|", PAGES["troubleshooting"].read_text())
+    source = "\n".join(text for file in (ROOT / "megatron_nvfp4").rglob("*.py") for text in texts_in(file))
+    assert len(quoted) > 30
+    assert [one for one in quoted if not re.search(".*".join(map(re.escape, one.split("..."))), source)] == []
+
+
 def keys_of(model):
     for name, field in model.model_fields.items():
         yield name
@@ -66,7 +91,8 @@ def keys_of(model):
 @pytest.mark.parametrize("model", [RunConfig, Cluster])
 def test_every_setting_is_described(model):
     manual = "".join(
-        PAGES[page].read_text() for page in ("training", "data-and-rewards", "sync-and-export", "slurm")
+        PAGES[page].read_text()
+        for page in ("training", "data-and-rewards", "sync-and-export", "serving", "slurm")
     )
     assert [key for key in keys_of(model) if not re.search(rf"[`.]{key}[`.]", manual)] == []
 

@@ -1,6 +1,7 @@
 """Runs the manual's examples, each page in a folder with the files that it speaks of."""
 
 import io
+import logging
 import os
 import re
 import shlex
@@ -19,6 +20,7 @@ from megatron_nvfp4 import load_recipe
 from megatron_nvfp4.cli import main
 from megatron_nvfp4.launch.cluster import load_cluster
 from megatron_nvfp4.models import describe_model, plan_model, read_model_config
+from megatron_nvfp4.rl.setup.config import load_run_config
 from megatron_nvfp4.study.simulate.config import load_simulation
 from megatron_nvfp4.tasks.prompts import read_prompts
 from megatron_nvfp4.tasks.rewards import find_reward
@@ -31,11 +33,28 @@ from tests.support.runs import train
 pytestmark = pytest.mark.interop
 
 MODELS = ROOT / "configs" / "models"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+# The files that a page has its reader save, each with a text that picks out its example.
+SAVED = {
+    "README": {"mine.yaml": '"0-1"'},
+    "recipes": {"mine.yaml": '"0-1"'},
+    "slurm": {"mine.yaml": "extends: slurm"},
+    "tutorial": {
+        "my.jsonl": '{"prompt"',
+        "granite.yaml": "extends: granite-cpu",
+        "mine.yaml": '"0-1"',
+        "cluster.yaml": "extends: slurm",
+    },
+}
 SHORT = ["steps=3", "sorting.warmup_steps=0", "rollout.prompts_per_step=2", "rollout.max_new_tokens=4"]
 # What is too slow to run twice, or needs a server, and the file that runs it.
 RUN_BY = {
     "make demo": "tests/rl/test_learning.py",
     "make test": ".ci/run",
+    "make install": ".ci/run",
+    "source .venv/bin/activate": ".ci/run",
+    "python -m pip install ./examples/custom_rule": "tests/interop/test_examples.py",
+    "megatron-nvfp4 plan examples/custom_rule": "tests/interop/test_examples.py",
     "pip install": "tests/interop/test_install.py",
     "megatron-nvfp4 launch tiny --cluster local": "tests/interop/test_slurm.py",
     "megatron-nvfp4 job status": "tests/interop/test_slurm.py",
@@ -61,7 +80,8 @@ def furnish(page, folder, supplies):
     """Small stand-ins, under the names of the user's files and of the large models."""
     links = {
         "sync-and-export": {"Qwen/Qwen3-30B-A3B": "MODEL", "runs/first": "RUN"},
-        "probe": {"ibm-granite/granite-3.1-1b-a400m-instruct": "MODEL"},
+        "probe": {GRANITE: "MODEL"},
+        "tutorial": {GRANITE: "MODEL"},
     }
     for name, target in ({"MODEL": "MODEL", "RUN": "RUN"} | links.get(page, {})).items():
         (folder / name).parent.mkdir(exist_ok=True)
@@ -78,8 +98,7 @@ def furnish(page, folder, supplies):
         "trainer.env": emitted("megatron", folder),
         "rollout.env": re.sub(r".*USE_256.*\n", "", emitted("sglang", folder)),
     }
-    if page in ("recipes", "slurm"):
-        files["mine.yaml"] = example(page, "extends: slurm" if page == "slurm" else '"0-1"')
+    files |= {name: example(page, text) for name, text in SAVED.get(page, {}).items()}
     for name, text in files.items():
         if name in PAGES[page].read_text():
             (folder / name).write_text(text)
@@ -92,10 +111,10 @@ def emitted(target, folder):
     return "".join(f"{name}={value}\n" for name, value in yaml.safe_load(output.getvalue())["env"].items())
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)])
 def test_the_examples_of_a_page(page, tmp_path, supplies):
     furnish(page, tmp_path, supplies)
-    listed = [one for one in examples(page) if not run_elsewhere(one.text) or one.commands()]
+    listed = [one for one in examples(page) if one.commands() or not run_elsewhere(one.text)]
     for one in listed:
         script = []
         for line, shown in one.commands():
@@ -154,7 +173,8 @@ def run_code_and_files(page, folder, listed):
 def run_python(text):
     source = "\n".join(line for line in text.splitlines() if not NEEDS.search(line))
     with layout(), redirect_stdout(io.StringIO()) as output, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sys, "stderr", output)
+        patch.setattr(logging.getLogger("megatron_nvfp4"), "handlers", [logging.StreamHandler(output)])
+        patch.setattr(logging.getLogger("megatron_nvfp4"), "propagate", False)
         chunks = megatron_model(read_model_config(MODELS / "tiny.json"))
         tokens = torch.ones(1, 16, dtype=torch.long)
         names = {
@@ -187,7 +207,8 @@ def read_yaml(file):
         assert f"class {name}(" in (ROOT / f"{module.replace('.', '/')}.py").read_text()
         load_recipe(content["policy"]["megatron_cfg"]["env_vars"]["MEGATRON_NVFP4_RECIPE"])
     else:
-        {"slurm": load_cluster, "qwen3-30b-a3b": load_simulation}[content["extends"]](str(file))
+        readers = {"slurm": load_cluster, "qwen3-30b-a3b": load_simulation, "granite-cpu": load_run_config}
+        readers[content["extends"]](str(file))
 
 
 def read_entry_points(file):
