@@ -1,4 +1,4 @@
-# One image for both roles of a job. docs/slurm.md has the steps from here to a first job.
+# One image for both roles of a job. docs/installation.md says how to build and use it.
 # SGLang's own image brings CUDA, a compiler and the engine's kernels.
 ARG SGLANG_IMAGE=lmsysorg/sglang:v1.0.1
 FROM ${SGLANG_IMAGE}
@@ -15,7 +15,9 @@ RUN python3 -m pip install --no-cache-dir --target /opt/uv uv \
 ARG WITH_TRANSFORMER_ENGINE=false
 RUN if [ "$WITH_TRANSFORMER_ENGINE" = true ]; then \
         /opt/uv/bin/uv --no-config pip install --no-cache --python $TRAINER --no-build-isolation \
-        "transformer-engine[pytorch]==2.21.0"; \
+        "transformer-engine[pytorch]==2.21.0" \
+        # That put back the NCCL that torch asks for.
+        && /opt/uv/bin/uv --no-config pip install --no-cache --python $TRAINER --no-deps -r requirements.lock; \
     fi
 
 COPY pyproject.toml README.md ./
