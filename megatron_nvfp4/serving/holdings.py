@@ -74,7 +74,7 @@ class Holdings:
         self.problems: list[str] = []
         """Why an update would not make this model the trainer's."""
         self.by_name: dict[str, list[Held]] = defaultdict(list)
-        self._place = place
+        self._place, self._pieces = place, served.pieces
         self._modules = {engine_key(f"{path}."): module for path, module in model.named_modules()}
         for path, names, stacked, ours in _parameters(served, self._modules):
             self._add(path, [self.wholes[name] for name in names], stacked, ours)
@@ -120,7 +120,8 @@ class Holdings:
         if width < wholes[0].shape[2]:
             wholes = [whole.along(2, rank * width, (rank + 1) * width) for whole in wholes]
         first_row = 0
-        for window in _rows_held(module, wholes, len(matrix), rank, ranks):
+        pieces = self._pieces.get(wholes[0].name, ())
+        for window in _rows_held(module, wholes, pieces, len(matrix), rank, ranks):
             if window.overlap(self.wholes[window.name]) == window and window.shape[2] == width:
                 self.by_name[window.name].append(Held(window, module, attribute, first_row, stacked, ours))
             elif window.nbytes:
@@ -164,7 +165,9 @@ def _parameters(served: ServedModel, built: Container[str]) -> Iterator[tuple[st
     )
 
 
-def _rows_held(module: Any, wholes: list[Window], rows: int, rank: int, ranks: int) -> Iterator[Window]:
+def _rows_held(
+    module: Any, wholes: list[Window], pieces: Sequence[int], rows: int, rank: int, ranks: int
+) -> Iterator[Window]:
     """In the parameter's order. The digest of the first load shows whether the engine splits them so."""
     if shard := getattr(module, "shard_indices", None):
         yield wholes[0].along(1, shard.org_vocab_start_index, shard.org_vocab_end_index)
@@ -172,7 +175,8 @@ def _rows_held(module: Any, wholes: list[Window], rows: int, rank: int, ranks: i
     if rows == sum(whole.shape[1] for whole in wholes):
         yield from wholes
         return
-    sizes = [rows] if len(wholes) == 1 else list(module.output_partition_sizes)
+    sizes = [piece // ranks for piece in pieces] or [rows]
+    sizes = sizes if len(wholes) == 1 else list(module.output_partition_sizes)
     for whole in wholes:
         start = 0
         while start < whole.shape[1]:

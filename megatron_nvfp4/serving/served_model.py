@@ -9,6 +9,7 @@ from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.formats import LinearNumerics
 from megatron_nvfp4.models.planning import plan_model, precision_of
 from megatron_nvfp4.models.shapes import Linear, ModelShapes, describe_model
+from megatron_nvfp4.models.weight_names import WeightNames
 from megatron_nvfp4.recipe import PrecisionPlan
 from megatron_nvfp4.recipe.loading import recipe_from_yaml
 from megatron_nvfp4.targets.checkpoint import RECORD_KEY, RECORD_VERSION
@@ -54,6 +55,15 @@ class ServedModel:
             if not linear.mtp:
                 modules[engine_key(linear.engine_name)].append(linear)
         return dict(modules)
+
+    @cached_property
+    def pieces(self) -> dict[str, tuple[int, ...]]:
+        """The rows of each piece, where one tensor has several: a convolution of queries, keys and values."""
+        plain = {tensor.name for tensor in self.shapes.tensors}
+        weights = WeightNames(self.shapes)
+        return {
+            name: one.order.pieces for one in weights for name in one.parts if one.order and name in plain
+        }
 
     def experts_of(self, layer: int) -> list[Linear]:
         parts = [one for one in self.shapes.linears if one.routed and one.layer == layer and not one.mtp]

@@ -22,8 +22,10 @@ from tests.targets.cases import emitted
 pytestmark = [pytest.mark.interop, pytest.mark.filterwarnings("ignore")]
 
 IN_CI = ("deepseek_v3", "glm4_moe")
+ON_TWO_RANKS = (*IN_CI, "glm_moe_dsa", "mixtral", "qwen3_next", "qwen3_5_moe_text")
 # Small logits, so that two implementations agree far better than two versions of the weights.
 SIZES = {"vocab_size": 256, "initializer_range": 0.03, "num_nextn_predict_layers": 0}
+SIZES["moe_intermediate_size"] = 64  # on two CPU ranks, SGLang pads narrower experts
 SPARSE = {"index_topk": 64}  # longer than any sequence here
 CHANGES = {"deepseek_v32": SPARSE, "glm_moe_dsa": SPARSE, "qwen2_moe": {"mlp_only_layers": []}}
 LARGEST_GAP = 0.01
@@ -53,12 +55,16 @@ def save_with_tower_and_processor(folder):
 
 
 @pytest.mark.parametrize(
-    "family", [pytest.param(name, marks=[] if name in IN_CI else pytest.mark.slow) for name in IN_SGLANG]
+    ("family", "ranks"),
+    [
+        *(pytest.param(name, 1, marks=[] if name in IN_CI else pytest.mark.slow) for name in IN_SGLANG),
+        *(pytest.param(name, 2, marks=pytest.mark.slow) for name in ON_TWO_RANKS),
+    ],
 )
-def test_train_samples_from_a_server_and_updates_it(tmp_path, monkeypatch, family):
+def test_train_samples_from_a_server_and_updates_it(tmp_path, monkeypatch, family, ranks):
     save_model(model := tmp_path / "model", family)
     export_checkpoint(model, tmp_path / "export", "nvfp4-rl")
-    settings = emitted("sglang", shapes=describe_model(model), plugin=True, bitwise=False)
+    settings = emitted("sglang", shapes=describe_model(model), plugin=True, bitwise=False, engine_gpus=ranks)
     monkeypatch.setenv(KEY_VARIABLE, KEY)
     tokens = list(range(1, 40))
     with SGLangServer(tmp_path / "export", tmp_path, *settings.args, **settings.env) as server:
