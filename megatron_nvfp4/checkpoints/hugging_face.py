@@ -50,6 +50,12 @@ class HuggingFaceSource:
     def other_names(self) -> Iterable[str]:
         return self._others
 
+    def require_described(self) -> None:
+        """An export carries such a bias or norm along, but a model built from the config would lose it."""
+        for name in self._others:
+            if name.endswith((".weight", ".bias")) and not name.startswith(self._apart):
+                raise self._undescribed(name)
+
     def omissions(self) -> Iterator[str]:
         for path, name in self._unread.items():
             yield f"{path} holds {name}, which transformers would not load, so it is left out."
@@ -125,12 +131,15 @@ class HuggingFaceSource:
         others = [name for name in self._unclaimed if name.removesuffix(_SCALE) == name]
         for name in others:
             if len(self._files[name].shape) > 1 and not name.startswith(self._apart):
-                raise InputError(
-                    f"{self._folder} holds {name}, which config.json does not describe. Use the config that "
-                    "belongs to these weights."
-                )
+                raise self._undescribed(name)
             self._take(name)
         return others
+
+    def _undescribed(self, name: str) -> InputError:
+        return InputError(
+            f"{self._folder} holds {name}, which config.json does not describe. Use the config that belongs "
+            "to these weights."
+        )
 
     def _find_stacked_experts(self) -> None:
         layers: dict[str, dict[str, list[Linear]]] = defaultdict(lambda: defaultdict(list))

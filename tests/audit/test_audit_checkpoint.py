@@ -58,6 +58,7 @@ def poison(tensors):
         (lambda t: t.pop(f"{EXPERT}.down_proj.weight"), "stored-type", "routed_experts.fc2 in layer 2"),
         (lambda t: t[f"{EXPERT}.down_proj.weight"].resize_(4, 4), "stored-type", "another shape"),
         (lambda t: t.pop(f"{EXPERT}.up_proj.weight_scale"), "stored-type", "lacks weight_scale"),
+        (lambda t: t[f"{EXPERT}.up_proj.weight_scale"].resize_(4, 1), "stored-type", "block scales of the"),
         (
             lambda t: t.update({"lm_head.weight": t["lm_head.weight"].byte()}),
             "stored-type",

@@ -149,6 +149,9 @@ def test_train_refuses_weights_that_are_not_its_configs(tmp_path):
     (source / "config.json").write_text(json.dumps(CONFIG | {"num_hidden_layers": 2}))
     with pytest.raises(InputError, match=r"holds model\.layers\.[23]\S+, which config.json does not"):
         prepare(tmp_path / "run", f"model={source}")
+    biased = tensors | {"model.layers.0.self_attn.q_proj.bias": torch.ones(128)}
+    with pytest.raises(InputError, match=r"q_proj\.bias, which config.json does not"):
+        prepare(tmp_path / "run", f"model={save(tmp_path / 'biased', CONFIG, biased)}")
     tensors["lm_head.weight"] = tensors["lm_head.weight"].to(torch.int8)
     with pytest.raises(InputError, match="is I8, so it is already quantized"):
         prepare(tmp_path / "run", f"model={save(tmp_path / 'int8', CONFIG, tensors)}")

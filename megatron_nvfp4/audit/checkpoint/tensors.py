@@ -49,6 +49,8 @@ class StoredTensors:
                 wrong.setdefault("excludes from quantization, but stores packed,", []).append(linear)
             elif declared == "nvfp4" and not all(self._has_scales(name) for name in _names(linear)):
                 wrong.setdefault("lacks weight_scale or weight_scale_2 for", []).append(linear)
+            elif declared in FORMATS and not self._block_scales_fit(linear, FORMATS[declared].block_size):
+                wrong.setdefault("has block scales of the wrong shape or type for", []).append(linear)
         for problem, linears in wrong.items():
             report.error(
                 "stored-type",
@@ -77,6 +79,12 @@ class StoredTensors:
 
     def _has_scales(self, name: str) -> bool:
         return f"{name}.weight_scale" in self._entries and f"{name}.weight_scale_2" in self._entries
+
+    def _block_scales_fit(self, linear: Linear, block: int) -> bool:
+        """One byte for each block."""
+        shape = (linear.rows, linear.columns // block)
+        scales = filter(None, (self._entries.get(f"{name}.weight_scale") for name in _names(linear)))
+        return all((one.shape, one.size) == (shape, math.prod(shape)) for one in scales)
 
     def _check_outer_scales(self, linears: list[Linear], report: Report) -> None:
         fused: dict[tuple[str, str | None, int], dict[str, float]] = {}

@@ -72,6 +72,7 @@ def prepare_run(
     hf_weights = None
     if has_weights(files) and not (own_checkpoint or megatron_checkpoint):
         hf_weights = HuggingFaceSource(files, shapes, shortened="num_hidden_layers" in config.model_overrides)
+        hf_weights.require_described()
     task, held_out = _tasks(config, prompts, held_out_prompts, files, shapes.config, architecture.vocab_size)
     return Run(
         config=with_absolute_paths(config),
