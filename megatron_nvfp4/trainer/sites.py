@@ -74,12 +74,18 @@ def layers_of(model: Model) -> Iterator[tuple[Position, nn.Module]]:
 
 
 def find_sites(model: Model) -> list[BuiltLinear]:
-    return [
-        BuiltLinear(position, module, child)
-        for position, layer in layers_of(model)
-        for path, child in layer.named_modules()
-        if (module := module_at(path)) and any(True for _ in child.parameters())
-    ]
+    sites = []
+    for position, layer in layers_of(model):
+        for path, child in layer.named_modules():
+            if path.endswith("mlp.experts") and hasattr(child, "weight1"):
+                raise InputError(
+                    f"The experts of {position} are Megatron's legacy GroupedMLP, which has no linears to "
+                    "quantize. Remove --moe-use-legacy-grouped-gemm; without TransformerEngine, remove "
+                    "--moe-grouped-gemm too."
+                )
+            if (module := module_at(path)) and any(True for _ in child.parameters()):
+                sites.append(BuiltLinear(position, module, child))
+    return sites
 
 
 def module_at(path: str) -> str | None:
@@ -102,11 +108,15 @@ def weights_of(linear: nn.Module) -> list[nn.Parameter]:
 
 def split_of(linear: nn.Module) -> tuple[int, dist.ProcessGroup] | None:
     """The weight dimension that tensor parallelism splits, and over which ranks."""
-    weight: Any = weights_of(linear)[0]
     group = getattr(linear, "_tp_group", None) or getattr(linear, "tp_group", None)
-    if group is None or group.size() == 1 or not getattr(weight, "tensor_model_parallel", False):
+    if group is None or group.size() == 1:
         return None
-    return weight.partition_dim, group
+    # The class comes first: older Megatrons mark no uninitialised weight, and TE's experts wrongly.
+    for dim, kind in enumerate(("ColumnParallel", "RowParallel")):
+        if any(kind in base.__name__ for base in type(linear).__mro__):
+            return dim, group
+    weight: Any = weights_of(linear)[0]
+    return (weight.partition_dim, group) if getattr(weight, "tensor_model_parallel", False) else None
 
 
 def configs_of(model: Model) -> list[Any]:

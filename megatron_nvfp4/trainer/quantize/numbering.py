@@ -72,9 +72,8 @@ def _possible_sizes(model: Model, contents: _Contents, mamba: bool, hf_layers: i
     decoder = [names for position, names in contents.items() if not position.mtp]
     sizes = [1]
     stack = language_models(model)[0].decoder
-    if hasattr(stack, "layer_config_list") or hasattr(
-        stack, "layer_type_list"
-    ):  # the second is the older name
+    # Only a HybridModel has this list, which older Megatrons call by the second name.
+    if hasattr(stack, "layer_config_list") or hasattr(stack, "layer_type_list"):
         is_mlp = [any(not name.startswith("attention") for name in names) for names in decoder]
         if is_mlp == [False, True] * (len(decoder) // 2):
             sizes = [2, 1] if mamba or hf_layers is not None else [2]
