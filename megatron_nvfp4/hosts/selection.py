@@ -1,7 +1,7 @@
 """Applies one recipe to every Megatron model that this process builds.
 
-Hosts share no extension point, so this wraps the two model constructors; and, for
-`megatron.training`, its schedule and checkpoints. It is the only patch that runs on a GPU.
+Hosts share no extension point, so this wraps the two model constructors and the schedules; and, for
+`megatron.training`, its checkpoints. It is the only patch that runs on a GPU.
 """
 
 import os
@@ -16,6 +16,7 @@ from unittest.mock import patch
 
 import torch.distributed as dist
 from megatron.core.models.gpt import GPTModel
+from megatron.core.pipeline_parallel import schedules
 
 from megatron_nvfp4.checkpoints.locate import iteration_folder, latest_checkpoint
 from megatron_nvfp4.checkpoints.record import read_record, refuse_other_recipe, write_record
@@ -25,6 +26,12 @@ from megatron_nvfp4.targets.bitwise import bitwise_from_environment
 from megatron_nvfp4.targets.settings import RECIPE_VARIABLE
 from megatron_nvfp4.trainer.quantize.apply import applied_to, apply_recipe
 from megatron_nvfp4.trainer.quantize.weight_quantizer import fixed_weights
+
+_SCHEDULES = (
+    "forward_backward_no_pipelining",
+    "forward_backward_pipelining_with_interleaving",
+    "forward_backward_pipelining_without_interleaving",
+)
 
 
 @dataclass(frozen=True)
@@ -87,9 +94,10 @@ def select(selection: Selection) -> ExitStack:
         stack.enter_context(
             patch.object(model_class, "__init__", _then(model_class.__init__, selection.chunk_built))
         )
+    for name in _SCHEDULES:
+        stack.enter_context(patch.object(schedules, name, _reusing_weights(getattr(schedules, name))))
     if training := sys.modules.get("megatron.training.training"):
         replacements = {
-            "get_forward_backward_func": _reusing_weights(training.get_forward_backward_func),
             "save_checkpoint": _recording_recipe(training.save_checkpoint),
             "load_checkpoint": _checking_recipe(training.load_checkpoint, selection),
         }
@@ -123,20 +131,15 @@ def _then(constructor: Callable[..., None], built: Callable[[Any], None]) -> Cal
     return construct
 
 
-def _reusing_weights(get_schedule: Callable[..., Any]) -> Callable[..., Any]:
+def _reusing_weights(schedule: Callable[..., Any]) -> Callable[..., Any]:
     """No optimizer runs inside a schedule, so its microbatches share their quantized weights."""
 
-    def get(*args: Any, **kwargs: Any) -> Any:
-        schedule = get_schedule(*args, **kwargs)
+    @wraps(schedule)
+    def run(*, model: Any, **options: Any) -> Any:
+        with fixed_weights(model):
+            return schedule(model=model, **options)
 
-        @wraps(schedule)
-        def run(*, model: Any, **options: Any) -> Any:
-            with fixed_weights(model):
-                return schedule(model=model, **options)
-
-        return run
-
-    return get
+    return run
 
 
 def _recording_recipe(save: Callable[..., Any]) -> Callable[..., Any]:
