@@ -15,11 +15,15 @@ os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
 # PyTorch logs the last 2,000 collectives, which looks like a leak until that log is full. It reads this once.
 os.environ["TORCH_FR_BUFFER_SIZE"] = "16"
 silence_upstream_notices()
-import_module("megatron.training")
 for family in ("qwen2_moe", "qwen3_moe", "granitemoe"):
     import_module(f"transformers.models.{family}.modeling_{family}")
-with tempfile.TemporaryDirectory() as folder, redirect_stderr(StringIO()):
-    import_module("tests.support.runs").train(Path(folder), "steps=1")
+# `train` needs 0.21, and tests/interop/test_hosts.py also starts ranks on older releases.
+if import_module("megatron.core").package_info.MINOR >= 21:
+    import_module("megatron.training")
+    with tempfile.TemporaryDirectory() as folder, redirect_stderr(StringIO()):
+        import_module("tests.support.runs").train(Path(folder), "steps=1")
+else:
+    import_module("tests.sync.cases")
 # A rank that collected one of this process's gloo groups would wait for ever for its threads.
 gc.collect()
 gc.freeze()

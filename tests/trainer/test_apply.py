@@ -73,7 +73,7 @@ def test_a_quantized_linear_computes_the_format_s_product(grouped):
 
 
 def test_megatron_s_own_local_spec_under_float16_module():
-    config = megatron_model(CONFIG, perform_initialization=True)[0].config
+    config = megatron_model(CONFIG, perform_initialization=True, moe_grouped_gemm=False)[0].config
     model = GPTModel(
         config, get_gpt_decoder_block_spec(config, False), 131, 16, position_embedding_type="rope"
     )

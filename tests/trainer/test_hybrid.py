@@ -1,6 +1,7 @@
 """Recipes resolve on `HybridModel`, in Hugging Face's layer numbers."""
 
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -42,15 +43,15 @@ def hybrid(pattern, stages=1, **options):
         attention_layer=replace(dense, submodules=replace(dense.submodules, **no_mlp)),
         mlp_layer=replace(dense, submodules=replace(dense.submodules, **no_attention)),
         moe_layer=replace(sparse, submodules=replace(sparse.submodules, **no_attention)),
-        final_norm=RMSNorm,
     )
+    stack.final_norm = RMSNorm
     config = TransformerConfig(
         num_layers=len(pattern.replace("|", "")), pipeline_model_parallel_size=stages, **SIZES
     )
     groups = ProcessGroupCollection.use_mpu_process_groups()
-    return HybridModel(
-        config, ModuleSpec(HybridStack, submodules=stack), 128, 16, pattern, pg_collection=groups, **options
-    )
+    spec = ModuleSpec(HybridStack, submodules=stack)
+    with patch(f"{HybridStack.__module__}.TENorm", RMSNorm, create=True):  # 0.20 has no `final_norm`
+        return HybridModel(config, spec, 128, 16, pattern, pg_collection=groups, **options)
 
 
 def test_hybrid_pairs_of_attention_and_mlp_are_one_layer(one_rank, tmp_path):

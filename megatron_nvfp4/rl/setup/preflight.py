@@ -60,6 +60,7 @@ def prepare_run(
     from megatron_nvfp4.checkpoints.hugging_face import HuggingFaceSource  # imports torch
     from megatron_nvfp4.sampler.skeleton import transformers_config
 
+    _check_megatron()
     hf_config = transformers_config(shapes)
     architecture = architecture_of(hf_config, shapes)
     files = model_folder(config.model)
@@ -89,6 +90,16 @@ def prepare_run(
         megatron_checkpoint=megatron_checkpoint,
         hf_weights=hf_weights,
     )
+
+
+def _check_megatron() -> None:
+    from megatron.core import package_info
+
+    if (package_info.MAJOR, package_info.MINOR) < (0, 21):
+        raise InputError(
+            f"This command needs megatron-core 0.21, and {package_info.__version__} is installed. Use an "
+            "environment with 0.21. On older releases, use `run`, `apply_recipe` and `WeightSync`."
+        )
 
 
 def _check_engine(config: RunConfig) -> None:

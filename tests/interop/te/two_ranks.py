@@ -92,4 +92,5 @@ if __name__ == "__main__":
         check_layer_numbers_are_global()
         check_portable_linears_do_te_s_communication(file.name)
         check_each_rank_s_rows_are_padded_under_sequence_parallelism(file.name)
-        check_a_checkpoint_written_without_te_loads(Path(sys.argv[1]))
+        for folder in sys.argv[1:]:
+            check_a_checkpoint_written_without_te_loads(Path(folder))

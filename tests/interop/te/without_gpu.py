@@ -161,6 +161,8 @@ class _CudaIsCpu(TorchFunctionMode):
         kwargs = dict(kwargs or {})
         if str(kwargs.get("device")).startswith("cuda"):
             kwargs["device"] = "cpu"
+        if function is torch.Tensor.to:
+            args = ["cpu" if isinstance(value, str) and value == "cuda" else value for value in args]
         return function(*args, **kwargs)
 
 
