@@ -50,7 +50,6 @@ def test_a_loop_of_one_s_own_learns_from_a_real_server(tmp_path):
         torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
         script = [EXAMPLES / "own_loop.py", export, server.url, "--steps", "12"]
         output = output_of(*torchrun, *script, **{KEY_VARIABLE: KEY})
-    print(output)
     steps = re.findall(r"version (\d+)  check digest  reward (\S+)  logprob gap (\S+)", output)
     versions, rewards, gaps = ([float(value) for value in column] for column in zip(*steps, strict=True))
     assert versions == list(range(1, 13))
