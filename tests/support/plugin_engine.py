@@ -107,7 +107,7 @@ class PluginEngine(Engine):
 
 def _bare_model(served, rank, ranks):
     wholes, model = whole_tensors(served.plan, served.shapes), nn.Module()
-    for path, names, stacked, _ in _parameters(served):
+    for path, names, stacked, _ in _parameters(served, built=()):
         *owners, attribute = path.split(".")
         module = model
         for owner in owners:
