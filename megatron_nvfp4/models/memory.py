@@ -25,6 +25,8 @@ class Workload:
     trainable_layers: frozenset[int] | None = None
     frozen_copies: int = 0
     sync_bytes: int = 0
+    keeps_base: bool = False
+    """Whether the sync keeps the last update's bytes, to find what has changed."""
     sampled_tokens: int = 0
     """That a sampler on the same GPU keeps at once. With 0 there is none."""
     samples_while_training: bool = False
@@ -58,6 +60,8 @@ class _Layer:
     packed_dense: int = 0
     packed_routed: int = 0
     """Bytes of the quantized copies that live through an update."""
+    served: int = 0
+    """Bytes that an engine holds."""
     saved: float = 0
     """Bytes that a token leaves for the backward pass."""
     passing: float = 0
@@ -90,6 +94,7 @@ class MemoryModel:
         precision, module = precision_of(plan, linear), str(linear.module)
         weights, activations = precision.numerics.weights, precision.numerics.activations
         packed = linear.copies * weights.nbytes(linear.rows, linear.columns) if weights else 0
+        layer.served += packed or 2 * linear.parameters
         if linear.routed:
             layer.routed += linear.parameters
             layer.packed_routed += packed
@@ -129,6 +134,7 @@ class MemoryModel:
             optimized = (dense * parallel.tensor + routed * expert_ranks) * parallel.pipeline / work.ranks
 
         backward = self._backward(work, stage, numbers)
+        base = (sum(layer.served for layer in layers) + 2 * tables * table) * parallel.pipeline // work.ranks
         cache = work.sampled_tokens * self._cache_per_token
         # Without TransformerEngine's fused Adam, PyTorch's makes a float32 copy of one moment.
         training = max(backward, 4 * optimized * work.adam)
@@ -137,7 +143,8 @@ class MemoryModel:
             gradients=round(4 * (dense + routed)),
             optimizer=round((12 if work.adam else 4) * optimized),
             sampler_and_sync=self._packed_model * bool(work.sampled_tokens)
-            + min(work.sync_bytes, self._packed_model),
+            + min(work.sync_bytes, self._packed_model)
+            + base * work.keeps_base,
             working=round(training + cache if work.samples_while_training else max(training, cache)),
         )
 

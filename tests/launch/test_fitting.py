@@ -41,6 +41,15 @@ def test_a_server_must_hold_the_packed_model(plan):
     plan(*small, *layout, "job.engine_gpus=2")
 
 
+def test_the_base_copy_of_the_sync_is_counted_once_over_all_ranks(plan):
+    layout = ("job.trainer_nodes=4", "parallel.pipeline=1")
+    kept, on_host, none = (
+        plan(*layout, setting).memory.total
+        for setting in ("engine.base=device", "engine.base=host", "engine.delta=false")
+    )
+    assert on_host == none and (kept - none) * 32 == pytest.approx(24.53 * 2**30, rel=0.001)
+
+
 def test_plan_counts_18_bytes_for_each_parameter_and_divides_them(capsys):
     def memory(*options):
         with pytest.raises(SystemExit):

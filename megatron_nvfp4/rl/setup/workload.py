@@ -31,6 +31,7 @@ def workload_of(config: RunConfig, layers: int, ranks: int) -> Workload:
         else None,
         frozen_copies=bool(config.objective.kl_coefficient) + config.asynchronous.keeps_sampled_policy,
         sync_bytes=config.engine.staging_mib * 2**20,
+        keeps_base=config.engine.kind == "sglang" and config.engine.delta and config.engine.base == "device",
         sampled_tokens=prompts + at_once * rollout.max_new_tokens if config.engine.kind == "builtin" else 0,
         samples_while_training=config.asynchronous.max_staleness > 0,
     )
