@@ -1,5 +1,6 @@
 """After 500 syncs a trainer holds what it held before them."""
 
+import ctypes
 import gc
 import sys
 import time
@@ -24,7 +25,20 @@ pytestmark = pytest.mark.interop
 
 CONFIG = config_of("qwen3_moe", num_hidden_layers=2, num_experts=2)
 SYNCS, WARM_UP = 500, 20
+LIBC = ctypes.CDLL(None)
 slow = pytest.mark.slow
+
+
+class Heap(ctypes.Structure):
+    """glibc's `struct mallinfo2`."""
+
+    _fields_ = (("counts", ctypes.c_size_t * 10),)
+
+
+def allocated_bytes():
+    mallinfo2 = ctypes.CFUNCTYPE(Heap)(("mallinfo2", LIBC))
+    _, _, _, _, mapped, _, _, in_use, _, _ = mallinfo2().counts
+    return mapped + in_use
 
 
 def holdings():
@@ -36,6 +50,7 @@ def holdings():
         "files": len(list(Path("/proc/self/fd").iterdir())),
         "tensors": sum(issubclass(type(thing), torch.Tensor) for thing in gc.get_objects()),
         "objects": sys.getallocatedblocks(),
+        "allocated KiB": allocated_bytes() // 1024,
         "resident KiB": int(Path("/proc/self/status").read_text().partition("RssAnon:")[2].split()[0]),
     }
 
@@ -54,7 +69,9 @@ def assert_no_leak(growths, upstream_objects=0):
     for growth in growths:
         assert (growth["threads"], growth["files"], growth["tensors"]) == (0, 0, 0), growth
         assert growth["objects"] < (upstream_objects + 1) * SYNCS, growth
-        assert growth["resident KiB"] < 4 * SYNCS, growth  # a leaked bucket would be 80 a sync
+        assert growth["allocated KiB"] < SYNCS, growth
+        # This includes the free pages that malloc keeps, some MiB. A leaked bucket would be 80 a sync.
+        assert growth["resident KiB"] < 20 * SYNCS, growth
 
 
 def syncs(ranks, url=None, options=None):
