@@ -75,7 +75,9 @@ def quick_interpreter_run():
 
 
 @pytest.mark.usefixtures("quick_interpreter_run")
-@pytest.mark.parametrize("capability", SHARED_MEMORY)
+@pytest.mark.parametrize(
+    "capability", [pytest.param(c, marks=() if c == 90 else pytest.mark.long) for c in SHARED_MEMORY]
+)
 def test_every_kernel_compiles(capability):
     x, fc1, _, counts, probs = make_block([2, 3], "cpu", hidden=512, width=256)
     with compiling(capability) as kernels:

@@ -201,6 +201,7 @@ def test_the_kl_penalty_s_reference_routes_by_itself(tmp_path, routed):
     ],
     ids=["tensor", "virtual_stages"],
 )
+@pytest.mark.long
 def test_replay_and_staleness_on_two_ranks(tmp_path, routed, replayed, layout):
     settings = (*routed, *layout, *stale(1), "steps=3", "rollout.replay_routing=true")
     metrics = run_on_ranks(2, train_with_a_contrary_sampler, tmp_path, *settings)[0]

@@ -43,6 +43,7 @@ def without(prefixes, metrics):
     return [{key: value for key, value in line.items() if not key.startswith(prefixes)} for line in metrics]
 
 
+@pytest.mark.long
 def test_evaluation_sees_the_step_s_weights_and_leaves_training_alone(tmp_path, data):
     settings = (*UNSAVED, "steps=3", "evaluation.samples_per_prompt=8", "tracking.transcripts=24")
     watched = train(tmp_path / "watched", *settings, *data, "evaluation.every=2")
