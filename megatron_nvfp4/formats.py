@@ -30,6 +30,11 @@ class _BlockScaled:
     def block_rows(self) -> int:
         return 1
 
+    @property
+    def scales_whole_tensor(self) -> bool:
+        """Whether one outer scale serves all rows, so that a token depends on its batch."""
+        return False
+
     def fields(self, rows: int, columns: int) -> dict[str, tuple[str, tuple[int, ...]]]:
         """What a checkpoint stores for one matrix: each field's type, as torch names it, and its shape."""
         scalars = ("weight_scale_2", "input_scale") if self.has_outer_scale else ()
@@ -80,6 +85,10 @@ class NVFP4(_BlockScaled):
     @property
     def block_rows(self) -> int:
         return 16 if self.block == "16x16" else 1
+
+    @property
+    def scales_whole_tensor(self) -> bool:
+        return self.scaling == "per_tensor"
 
 
 @dataclass(frozen=True)

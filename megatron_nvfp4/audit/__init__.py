@@ -14,6 +14,7 @@ from megatron_nvfp4.audit.side import Side, side_of_plan
 from megatron_nvfp4.audit.trainer import trainer_side
 from megatron_nvfp4.audit.variables import mentions_nvfp4
 from megatron_nvfp4.files.yaml import read_yaml
+from megatron_nvfp4.formats import FORMATS
 from megatron_nvfp4.models import plan_model
 from megatron_nvfp4.models.shapes import ModelShapes
 from megatron_nvfp4.recipe import Recipe
@@ -93,7 +94,7 @@ def audit(
 
 
 def _format_in(sides: list[Side]) -> str | None:
-    return next((name for name in ("nvfp4", "mxfp8") if any(side.uses(name) for side in sides)), None)
+    return next((name for name in FORMATS if any(side.uses(name) for side in sides)), None)
 
 
 def _report_unquantized_trainer(trained: Side, sampler: Sampler | None, report: Report) -> None:

@@ -3,6 +3,7 @@
 from megatron_nvfp4.audit.report import Report
 from megatron_nvfp4.audit.sampler import Sampler
 from megatron_nvfp4.audit.side import CHECKPOINT, Formats, Side, describe_linears
+from megatron_nvfp4.formats import FORMATS
 from megatron_nvfp4.targets import flashinfer, sglang
 
 _PER_TOKEN_BACKENDS = {
@@ -16,7 +17,7 @@ def check_method(sampler: Sampler, sides: list[Side], report: Report) -> None:
     asked = sampler.format
     if (dtype := sampler.launch.choice("--dtype")) not in (None, "auto", "bfloat16", "bf16"):
         report.warning("dtype", f"The sampler computes in {dtype}, not in BF16. Pass --dtype bfloat16.")
-    if asked not in (None, "bf16", "nvfp4", "mxfp8"):
+    if asked not in (None, "bf16", *FORMATS):
         report.warning(
             "unread",
             f"The sampler quantizes with {sampler.method}, and audit compares only the quantizers of NVFP4 "
@@ -25,7 +26,7 @@ def check_method(sampler: Sampler, sides: list[Side], report: Report) -> None:
     if asked in (None, "bf16") or sides[-1].formats is not None:
         return  # its layers are compared one by one
     for side in sides:
-        known = side.formats is not None and {*side.formats.values()} <= {"bf16", "nvfp4", "mxfp8"}
+        known = side.formats is not None and {*side.formats.values()} <= {"bf16", *FORMATS}
         # An engine may quantize a BF16 checkpoint as it loads.
         if known and not side.uses(str(asked)) and not (side.name == CHECKPOINT and _is_plain(side)):
             report.add(

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from megatron_nvfp4.engines.base import Engine, LogprobCheck, Manifest
 from megatron_nvfp4.models.weight_names import WeightId
-from megatron_nvfp4.numerics import NVFP4, QuantizedTensor
+from megatron_nvfp4.numerics import QuantizedTensor
 from megatron_nvfp4.packing.buckets import FilledBucket
 
 
@@ -42,7 +42,7 @@ class InProcessEngine(Engine):
                 )
                 amax = filled.amax[block.matrices.start : block.matrices.stop]
                 value = QuantizedTensor(
-                    codes, scales, amax if isinstance(block.format, NVFP4) else None, block.format
+                    codes, scales, amax if block.format.has_outer_scale else None, block.format
                 )
             self._receiver.load(block.weight, value)
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from megatron_nvfp4.errors import InputError
-from megatron_nvfp4.formats import NVFP4, Format
+from megatron_nvfp4.formats import Format
 from megatron_nvfp4.numerics import operators
 from megatron_nvfp4.numerics.operators import format_key
 from megatron_nvfp4.numerics.quantizer import (
@@ -39,7 +39,7 @@ def forward_product(
     With `spare_rows`, `counts` has one more entry, for last rows that belong to no expert.
     With `sources`, each sorted row is that row of `x`, which is quantized once however many experts take it.
     """
-    per_tensor = isinstance(activations, NVFP4) and activations.scaling == "per_tensor"
+    per_tensor = activations is not None and activations.scales_whole_tensor
     if sources is not None and (per_tensor or not isinstance(weights, QuantizedTensor)):
         x, sources = x.index_select(0, sources), None
     _check(x, probs, weights, counts[:-1] if spare_rows else counts, activations, bias)

@@ -60,8 +60,7 @@ def quantize(x: Tensor, fmt: Format) -> QuantizedTensor:
     """Quantizes `x` in blocks along its last dimension."""
     _check(x, fmt)
     matrix = _as_matrix(x)
-    per_tensor = isinstance(fmt, NVFP4) and fmt.scaling == "per_tensor"
-    amax = operators.matrix_amax([matrix]) if per_tensor else None
+    amax = operators.matrix_amax([matrix]) if fmt.scales_whole_tensor else None
     return _quantize(matrix, None, amax, fmt, x.shape[:-1], with_products=False)[0]
 
 
@@ -95,7 +94,7 @@ def quantize_input(
     """
     _check(x, fmt)
     x, amax = x.detach(), None
-    if isinstance(fmt, NVFP4) and (reduce_amax or fmt.scaling == "per_tensor"):
+    if fmt.scales_whole_tensor or (reduce_amax and fmt.has_outer_scale):
         if probs is not None:
             x, probs = operators.swiglu(x, probs), None
         amax = row_amax(x)
@@ -140,7 +139,7 @@ def _quantize(
     )
     if len(leading) != 1:
         codes, scales = codes.view(*leading, codes.shape[1]), scales.view(*leading, scales.shape[1])
-    amax = found if amax is None and isinstance(fmt, NVFP4) else amax
+    amax = found if amax is None and fmt.has_outer_scale else amax
     return QuantizedTensor(codes, scales, amax, fmt), products
 
 

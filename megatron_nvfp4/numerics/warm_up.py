@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from megatron_nvfp4.formats import NVFP4, LinearNumerics
+from megatron_nvfp4.formats import LinearNumerics
 from megatron_nvfp4.numerics import matmul, operators
 from megatron_nvfp4.numerics.kernels import empty_packed
 from megatron_nvfp4.numerics.quantizer import QuantizedTensor, quantize_experts, quantize_input
@@ -59,7 +59,7 @@ def _jobs(linear: ExpertLinear, probs: torch.dtype, device: torch.device) -> Ite
     if activations is not None:
         yield partial(quantize_input, source, weighting, counts, activations, None, with_products=True)
     key = None if activations is None else operators.format_key(activations)
-    rows = x, amax if isinstance(activations, NVFP4) else None, key
+    rows = x, amax if activations and activations.has_outer_scale else None, key
     product = partial(operators.packed_product, *rows, codes, scales, packed.amax, operators.format_key(fmt))
     for sources in [None] if linear.after_swiglu else [None, counts.int()]:
         yield partial(product, counts, None, x.dtype, sources)

@@ -1,7 +1,6 @@
 """Which plans and families can give trainer and sampler the same bits."""
 
 from megatron_nvfp4.errors import InputError
-from megatron_nvfp4.formats import NVFP4
 from megatron_nvfp4.recipe.plan import PrecisionPlan
 
 BITWISE_FAMILIES = ("qwen3_moe", "qwen2_moe", "granitemoe")
@@ -22,7 +21,7 @@ def require_bitwise_plan(plan: PrecisionPlan, backend: str = "auto") -> None:
         )
     for precision in plan.precisions():
         activations = precision.numerics.activations
-        if isinstance(activations, NVFP4) and activations.scaling == "per_tensor":
+        if activations and activations.scales_whole_tensor:
             raise InputError(
                 f"Recipe '{plan.recipe.name}' has per-tensor activation scales, which make a token depend on "
                 "its batch, so bitwise mode cannot run it. Use per-token scales, as nvfp4-rl does."

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_nvfp4.numerics import NVFP4, operators
+from megatron_nvfp4.numerics import operators
 from megatron_nvfp4.packing.buckets import Bucket, FilledBucket, PackedWeight, buffer_sizes
 from megatron_nvfp4.packing.modelopt import INPUT_SCALE, outer_scale, stored_fields
 from megatron_nvfp4.packing.rows import megatron_rows
@@ -84,7 +84,7 @@ class Packer:
                 layout = Shard(block.weight, [], [], block.shard_dim, None, block.order)
                 for target, *parts in zip(targets, *shards, strict=True):
                     target.copy_(layout.join(parts)[:, : target.shape[1]])  # without vocabulary padding
-            if isinstance(block.format, NVFP4):
+            if block.format and block.format.has_outer_scale:
                 outer = self._outer[block.matrices.start : block.matrices.stop, None]
                 filled.stacks[block, "weight_scale_2"].copy_(outer)
                 filled.stacks[block, "input_scale"].fill_(INPUT_SCALE)
@@ -94,9 +94,7 @@ class Packer:
         if block.format is None:
             return [tensors[0][None] if len(tensors) == 1 else torch.stack(tensors)]
         amax = (
-            self._amax[block.matrices.start : block.matrices.stop]
-            if isinstance(block.format, NVFP4)
-            else None
+            self._amax[block.matrices.start : block.matrices.stop] if block.format.has_outer_scale else None
         )
         return operators.quantize_matrices(tensors, amax, operators.format_key(block.format))
 

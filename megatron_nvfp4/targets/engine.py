@@ -57,14 +57,14 @@ def through_plugin(request: Request) -> Settings:
     _require_whole_experts(request)
     require_plugin_can_serve(request.plan, request.shapes, request.engine_gpus)
     precision = stored_precision(request.plan, request.shapes)
-    per_tensor = precision and precision.format == "nvfp4" and precision.activations == "per_tensor"
+    inputs = precision.numerics.activations if precision else None
     return Settings(
         args=["--quantization", PLUGIN],
         notes=[
             "Install megatron_nvfp4 in the engine's environment, and serve what `megatron-nvfp4 export` "
             "wrote under this recipe. The plugin reads the recipe from there."
         ],
-        warnings=[BATCH_SCALE_WARNING] if per_tensor else [],
+        warnings=[BATCH_SCALE_WARNING] if inputs and inputs.scales_whole_tensor else [],
     )
 
 
@@ -112,9 +112,9 @@ def packed_checkpoint(request: Request, precision: Precision) -> Settings:
     """What an engine that loads packed weights needs besides its flags."""
     metadata = checkpoint_metadata(request.plan, request.shapes)
     assert metadata is not None
-    static_scale = precision.format == "nvfp4" and precision.activations == "per_tensor"
+    inputs = precision.numerics.activations
     return Settings(
         files={"hf_quant_config.json": json.dumps(metadata.hf_quant_config, indent=2) + "\n"},
         notes=["The checkpoint decides which layers are packed: write it with `megatron-nvfp4 export`."],
-        warnings=[STATIC_SCALE_WARNING] if static_scale else [],
+        warnings=[STATIC_SCALE_WARNING] if inputs and inputs.scales_whole_tensor else [],
     )

@@ -97,8 +97,8 @@ def refuse_broken_blocks(site: BuiltLinear, precision: Precision) -> None:
     if site.module.endswith("fc1") and site.linear.config.gated_linear_unit:
         rows //= 2  # gate and up are exported apart
     sides = [("input", columns, precision.block_size)]
-    if precision.format == "nvfp4" and precision.weight_block == "16x16":
-        sides.append(("output", rows, 16))
+    if fmt := precision.numerics.weights:
+        sides.append(("output", rows, fmt.block_rows))
     for side, width, block in sides:
         if width % block:
             split = split_of(site.linear)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from megatron_nvfp4.formats import MXFP8, NVFP4, Format
+from megatron_nvfp4.formats import MXFP8, Format
 from megatron_nvfp4.numerics import reference
 from megatron_nvfp4.numerics.kernels import empty_packed
 from megatron_nvfp4.numerics.kernels.cpu import loops
@@ -36,7 +36,7 @@ def quantize_rows(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     x = x if probs is None else swiglu(x, probs)
     found = x.new_empty(0, dtype=torch.float32)
-    if amax is None and isinstance(fmt, NVFP4):
+    if amax is None and fmt.has_outer_scale:
         amax = found = row_amax(x)
     codes, scales = empty_packed(x, x.shape, fmt)
     _quantize(x, amax, fmt, codes, scales)
