@@ -45,6 +45,7 @@ def holdings():
     time.sleep(0.1)  # for a request's thread to end
     gc.collect()
     sys._clear_type_cache()
+    LIBC.malloc_trim(0)  # free pages that malloc keeps would count as resident
     return {
         "threads": len(list(Path("/proc/self/task").iterdir())),
         "files": len(list(Path("/proc/self/fd").iterdir())),
@@ -70,8 +71,7 @@ def assert_no_leak(growths, upstream_objects=0):
         assert (growth["threads"], growth["files"], growth["tensors"]) == (0, 0, 0), growth
         assert growth["objects"] < (upstream_objects + 1) * SYNCS, growth
         assert growth["allocated KiB"] < SYNCS, growth
-        # This includes the free pages that malloc keeps, some MiB. A leaked bucket would be 80 a sync.
-        assert growth["resident KiB"] < 20 * SYNCS, growth
+        assert growth["resident KiB"] < 4 * SYNCS, growth  # a leaked bucket would be 80 a sync
 
 
 def syncs(ranks, url=None, options=None):
