@@ -23,7 +23,7 @@ from megatron_nvfp4.models import plan_model
 from megatron_nvfp4.models.planning import quantized_linears
 from megatron_nvfp4.models.shapes import EXPERT, Linear, ModelShapes
 from megatron_nvfp4.models.support import unshared_outer_scale
-from megatron_nvfp4.packing.modelopt import field_name, model_tensors
+from megatron_nvfp4.packing.modelopt import field_name, model_tensors, plain_stacks
 from megatron_nvfp4.packing.pack import pack
 from megatron_nvfp4.recipe import Precision, PrecisionPlan, Recipe, load_recipe
 from megatron_nvfp4.targets.engine import STATIC_SCALE_WARNING
@@ -43,6 +43,8 @@ class _Job:
     names: tuple[str, ...]
     format: Format | None = None
     dtype: str | None = None
+    stack: tuple[str, int] | None = None
+    """Instead they are joined into one tensor: its name, and its number of experts."""
 
 
 def export_checkpoint(
@@ -159,13 +161,21 @@ def _jobs(plan: PrecisionPlan, shapes: ModelShapes) -> Iterator[_Job]:
         for (*_, precision), names in fused.items()
         for name in names
     }
+    stacks = {} if packed else plain_stacks(shapes)
+    stacked = {name for names in stacks.values() for name in names}
+    yield from (_Job(tuple(names), stack=(stack, shapes.experts)) for stack, names in stacks.items())
     for job in dict.fromkeys(packed.get(name, _Job((name,))) for name, _ in model_tensors(shapes)):
         for expert in range(shapes.experts if EXPERT in job.names[0] else 1):
             names = [name.replace(EXPERT, str(expert)) for name in job.names]
-            yield _Job(tuple(names), job.format, shapes.family.type_of(names[0]))
+            if names[0] not in stacked:
+                yield _Job(tuple(names), job.format, shapes.family.type_of(names[0]))
 
 
 def _convert(job: _Job, source: Source, device: torch.device) -> Iterator[tuple[str, Tensor]]:
+    if job.stack:
+        name, experts = job.stack
+        yield name, torch.cat([source.read(part) for part in job.names]).unflatten(0, (experts, -1))
+        return
     if job.format is None:
         tensor = source.read(job.names[0]).contiguous()
         if job.dtype == "float32" or (job.dtype and tensor.dtype == torch.float32):

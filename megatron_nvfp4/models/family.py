@@ -107,6 +107,8 @@ class Family(Section):
     outside_layers: dict[str, Block]
     blocks: dict[str, Block]
     stacked_experts: list[StackedExperts] = Field(default=[])
+    plain_stacks: dict[Literal["fc1", "fc2"], str] = Field(default={})
+    """Where transformers reads experts only as stacks: their names in an export that packs nothing."""
     other_modules: list[str] = Field(default=[])
     """Name prefixes of what a checkpoint may hold besides the language model."""
     spellings: dict[str, str] = Field(default={})

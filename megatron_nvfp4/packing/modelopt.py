@@ -1,6 +1,7 @@
 """The tensors that stand for a model in the ModelOpt layout. Export and sync both follow this."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from megatron_nvfp4.formats import Format
-from megatron_nvfp4.models.shapes import ModelShapes
+from megatron_nvfp4.models.shapes import EXPERT, ModelShapes
 
 # Neutral: there is no calibration, and per-token scales are found at run time.
 INPUT_SCALE = 1.0
@@ -49,3 +50,17 @@ def model_tensors(shapes: ModelShapes) -> Iterator[tuple[str, tuple[int, ...]]]:
             if linear.bias:
                 yield f"{linear.name}.bias", (linear.rows,)
     yield from ((tensor.name, tensor.shape) for tensor in shapes.tensors if not tensor.mtp)
+
+
+def plain_stacks(shapes: ModelShapes) -> dict[str, list[str]]:
+    """The family's stacks in an unpacked checkpoint, each with the tensors that it joins along their rows."""
+    stacks = defaultdict(list)
+    for linear in shapes.linears:
+        for module, name in shapes.family.plain_stacks.items():
+            if linear.module == f"routed_experts.{module}" and linear.layer is not None and not linear.mtp:
+                parts = stacks[f"{shapes.layer_names[linear.layer]}.{name}"]
+                parts.append(f"{linear.name}.weight")
+    return {
+        name: [part.replace(EXPERT, str(expert)) for expert in range(shapes.experts) for part in parts]
+        for name, parts in stacks.items()
+    }

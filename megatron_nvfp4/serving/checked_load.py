@@ -13,6 +13,7 @@ from torch import Tensor
 from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.models.shapes import EXPERT
 from megatron_nvfp4.packing.digest import Digests
+from megatron_nvfp4.packing.modelopt import plain_stacks
 from megatron_nvfp4.packing.parcel import Item
 from megatron_nvfp4.packing.windows import Window, as_bytes, type_name
 from megatron_nvfp4.serving.holdings import Held, Holdings
@@ -24,13 +25,14 @@ _EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
 class CheckedLoad:
     def __init__(self, holdings: Holdings, served: ServedModel) -> None:
         self._holdings, self._served = holdings, served
+        self._stacks = plain_stacks(served.shapes)
         self._arrived: dict[str, set[int]] = defaultdict(set)
         self._errors: list[str] = []
         self._expected: dict[Held, int] | None = {}
 
     def sift(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         """Writes the plugin's own parameters, and hands the other tensors on to the engine's loader."""
-        for name, tensor in weights:
+        for name, tensor in self._unstacked(weights):
             number = _EXPERT_NUMBER.search(name)
             expert = int(number[0]) if number else 0
             whole = self._holdings.wholes.get(_EXPERT_NUMBER.sub(EXPERT, name))
@@ -70,6 +72,13 @@ class CheckedLoad:
         return [
             held.window.name for held, digest in zip(expected, found, strict=True) if digest != expected[held]
         ]
+
+    def _unstacked(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        for name, tensor in weights:
+            if (parts := self._stacks.get(name)) and tensor.ndim == 3:
+                yield from zip(parts, tensor.flatten(0, 1).tensor_split(len(parts)), strict=True)
+            else:
+                yield name, tensor
 
     def _take(self, name: str, tensor: Tensor, window: Window) -> bool:
         """Whether the engine's loader needs it too."""

@@ -114,11 +114,14 @@ def test_block_fp8_is_decoded_and_an_mtp_layer_goes_along(tmp_path):
     assert written == expected_config and "model.layers.4.eh_proj.weight" in found
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "granitemoe"])
 def test_transformers_loads_a_bf16_export(tmp_path, family):
     export_checkpoint(save_hugging_face_model(tmp_path / "model", family), tmp_path / "plain", "bf16")
     loaded = (AutoModelForCausalLM.from_pretrained(tmp_path / name) for name in ("model", "plain"))
     torch.testing.assert_close(*(model.state_dict() for model in loaded), rtol=0, atol=0)
+    plain = str(tmp_path / "plain")
+    with pytest.raises(SystemExit, match="0"):
+        main(["audit", "--model", plain, "--checkpoint", plain, "--recipe", "bf16"])
 
 
 def test_a_run_is_exported_with_its_recipe_and_tokenizer(tmp_path):

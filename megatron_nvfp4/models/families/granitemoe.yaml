@@ -12,6 +12,7 @@ blocks:
 stacked_experts:
   - {fc1: block_sparse_moe.input_linear.weight, fc2: block_sparse_moe.output_linear.weight}
   - {fc1: block_sparse_moe.experts.gate_up_proj, fc2: block_sparse_moe.experts.down_proj}
+plain_stacks: {fc1: block_sparse_moe.input_linear.weight, fc2: block_sparse_moe.output_linear.weight}
 commands: [train, probe]
 training:
   settings: {softmax_scale: attention_multiplier}
