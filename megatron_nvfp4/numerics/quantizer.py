@@ -98,11 +98,11 @@ def quantize_input(
         if probs is not None:
             x, probs = operators.swiglu(x, probs), None
         amax = row_amax(x)
-        if fmt.scaling == "per_tensor":
+        if fmt.scales_whole_tensor:
             expert = torch.repeat_interleave(counts.to(x.device), output_size=x.shape[0]).long()
             amax = amax.new_zeros(counts.shape[0]).scatter_reduce(0, expert, amax, "amax")
         amax = _reduced(amax, reduce_amax) if reduce_amax else amax
-        amax = amax[expert] if fmt.scaling == "per_tensor" else amax
+        amax = amax[expert] if fmt.scales_whole_tensor else amax
     return _quantize(_as_matrix(x), probs, amax, fmt, x.shape[:-1], with_products=with_products)
 
 

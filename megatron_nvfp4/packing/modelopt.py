@@ -54,7 +54,7 @@ def model_tensors(shapes: ModelShapes) -> Iterator[tuple[str, tuple[int, ...]]]:
 
 def plain_stacks(shapes: ModelShapes) -> dict[str, list[str]]:
     """The family's stacks in an unpacked checkpoint, each with the tensors that it joins along their rows."""
-    stacks = defaultdict(list)
+    stacks: dict[str, list[str]] = defaultdict(list)
     for linear in shapes.linears:
         for module, name in shapes.family.plain_stacks.items():
             if linear.module == f"routed_experts.{module}" and linear.layer is not None and not linear.mtp:

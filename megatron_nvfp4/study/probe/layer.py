@@ -10,7 +10,7 @@ from transformers import AttentionInterface
 
 from megatron_nvfp4.formats import LinearNumerics
 from megatron_nvfp4.models.shapes import Linear, ModelShapes
-from megatron_nvfp4.numerics import QuantizedTensor
+from megatron_nvfp4.numerics import NVFP4, QuantizedTensor
 from megatron_nvfp4.numerics.linear import swiglu_linear
 from megatron_nvfp4.study.probe.matrices import Matrices, Rounding
 from megatron_nvfp4.study.probe.variants import Form
@@ -63,7 +63,7 @@ class _Call:
                 whole.codes[:, outputs], whole.scales[:, outputs], whole.amax, whole.format
             )
         inputs, steps = numerics.activations, self.decoding_steps
-        if steps and inputs and inputs.scales_whole_tensor:
+        if steps and isinstance(inputs, NVFP4) and inputs.scaling == "per_tensor":
             # A sampler's tensor holds one position of each window: those rows share their scale.
             numerics = replace(numerics, activations=replace(inputs, scaling="per_token"))
             groups = torch.repeat_interleave(counts, output_size=len(x)) * steps + tokens % steps
