@@ -76,7 +76,7 @@ class SubmittedJob:
         except (ValueError, KeyError, TypeError):
             raise InputError(
                 f"{folder.path} holds no submitted job. Give the folder that `launch` printed, and "
-                "--cluster if it went over SSH."
+                "--cluster if it went over SSH. A local job has no status or logs; its results are in train/."
             ) from None
         if version != RECORD_VERSION:
             raise InputError(f"{folder.record} has format version {version!r}. Upgrade megatron_nvfp4.")

@@ -31,6 +31,7 @@ def find_rule(name: str) -> RuleFunction:
         return installed[name].load()
     known = sorted({*_registered, *installed})
     raise InputError(
-        f"no Python rule is named '{name}'. Call register_rule first, or install a package with that "
-        f"entry point in the group '{ENTRY_POINT_GROUP}'. {suggest(name, known) if known else ''}".rstrip()
+        f"no Python rule is named '{name}'. Install a package with that entry point in the group "
+        f"'{ENTRY_POINT_GROUP}', as examples/custom_rule is, or call register_rule in your own program. "
+        f"{suggest(name, known) if known else ''}".rstrip()
     )
