@@ -33,7 +33,7 @@ def te_python():
 
 def sglang_python():
     """An interpreter with SGLang, which pins its own torch and transformers, and with the serving plugin."""
-    return _environment("sglang", [HERE / "sglang.lock"], _add_kernel_placeholder, _entry_points())
+    return _environment("sglang", [HERE / "sglang.lock"], _add_kernel_placeholder, _our_installation())
 
 
 def flashinfer_python():
@@ -67,8 +67,10 @@ def variables(**extra):
     return {**os.environ, "PYTHONPATH": str(ROOT), **extra}
 
 
-def _entry_points():
-    return repr(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"])
+def _our_installation():
+    """What an editable installation keeps of this checkout: its place, version and entry points."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    return repr([str(ROOT), project["version"], project["entry-points"]])
 
 
 def _environment(name, locks, finish, more_inputs=""):

@@ -25,6 +25,7 @@ from megatron_nvfp4.study.simulate.config import load_simulation
 from megatron_nvfp4.tasks.prompts import read_prompts
 from megatron_nvfp4.tasks.rewards import find_reward
 from tests.hosts.test_hosts import ARGUMENTS, SCRIPT, captured
+from tests.support.entry_points import offer
 from tests.support.manual import NEEDS, PAGES, ROOT, example, examples
 from tests.support.models import config_of, layout, megatron_model, save_hugging_face_model
 from tests.support.ranks import run_on_ranks
@@ -214,10 +215,7 @@ def read_yaml(file):
 def read_entry_points(file):
     [(group, offered)] = tomllib.loads(file.read_text())["project"]["entry-points"].items()
     [(name, target)] = offered.items()
-    metadata = Path("site", "my_package-1.dist-info")
-    metadata.mkdir(parents=True)
-    (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: my_package\nVersion: 1\n")
-    (metadata / "entry_points.txt").write_text(f"[{group}]\n{name} = {target}\n")
+    offer(Path("site"), group, name, target)
     Path("site", "my_package.py").write_text(
         "def short(response, label): return -len(response)\n"
         "def every(site, layout, step): return site.layer % step == 0\n"

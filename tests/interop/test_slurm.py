@@ -1,7 +1,6 @@
 """`launch` on a real Slurm."""
 
 import json
-import re
 import sys
 import tempfile
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from tests.interop import sglang_server
 from tests.interop.environments import HERE, ROOT
 from tests.interop.slurm_cluster import SlurmCluster, until
 from tests.launch import awkward
+from tests.support.entry_points import offer
 from tests.support.models import save_hugging_face_model
 
 pytestmark = [
@@ -30,6 +30,7 @@ SHORT = {
     "rollout": {"prompts_per_step": 2, "samples_per_prompt": 4},
     "engine": {"start_timeout_seconds": 1800},
 }
+HELD = {"steps": 6, "reward": "held", "scoring": {"workers": 0}}
 WITNESS_ENGINE = {"engine": {"sglang_module": "slurm_witness", "env": {"PYTHONPATH": str(HERE)}}}
 
 
@@ -45,6 +46,12 @@ def slurm(cluster):
     yield cluster
     cluster.output("scancel", "--user=root")
     until(lambda: not cluster.output("squeue", "--noheader"))
+
+
+@pytest.fixture
+def held_reward(slurm, tmp_path, monkeypatch):
+    offer(tmp_path / "site", "megatron_nvfp4.rewards", "held", "tests.interop.slurm_reward:held")
+    monkeypatch.setitem(slurm.env, "PYTHONPATH", f"{ROOT}:{tmp_path / 'site'}")
 
 
 @pytest.fixture(scope="module")
@@ -110,17 +117,17 @@ def test_the_cluster_listens_on_loopback_only(slurm):
     assert len(addresses) == 4 and all(address.startswith("127.0.0.1:") for address in addresses)
 
 
-def test_two_nodes_train_experts_in_parallel_and_resume_after_the_time_limit(slurm, tmp_path):
-    run = {"steps": 12, "parallel": {"expert": 2}, "job": {"trainer_nodes": 2, "doctor": False}}
+def test_two_nodes_train_experts_in_parallel_and_resume_after_the_time_limit(slurm, tmp_path, held_reward):
+    run = HELD | {"parallel": {"expert": 2}, "job": {"trainer_nodes": 2, "doctor": False}}
     job = launch(slurm, tmp_path / "out", run, {"time": "60", "stop_seconds": 1800})
-    job.when("train/metrics.jsonl")
+    job.when("held")
     # What Slurm sends `stop_seconds` before the limit. Its own clock only looks twice a minute.
     slurm.output("scancel", "--batch", "--signal=USR1", job.id)
     code, output = job.result()
     assert code == 0 and output.endswith(f"Job {job.id} is COMPLETED.\n")
-    stopped = re.search(r"Stopped by a signal after step (\d+) of 12", job.log("trainer"))[1]
-    assert f"Resuming after step {stopped}." in job.log("trainer", 1)
-    assert [line["step"] for line in job.metrics()] == list(range(1, 13))
+    assert "Stopped by a signal after step 1 of 6" in job.log("trainer")
+    assert "Resuming after step 1." in job.log("trainer", 1)
+    assert [line["step"] for line in job.metrics()] == list(range(1, 7))
     assert all(line["logprob_gap"] < 0.1 for line in job.metrics())
     assert not (job.folder / "train" / "metrics.superseded.jsonl").exists()
     assert f"trainer-{job.id}-1.log" in job.ask("logs")
@@ -226,9 +233,11 @@ def test_a_launcher_script_submits_and_a_cancelled_job_stays_cancelled(slurm, tm
     assert job.ask("status") == f"Job {job.id} is CANCELLED."
 
 
-def test_an_experiment_exports_once_training_has_finished_through_a_requeue(slurm, tmp_path, weights):
+def test_an_experiment_exports_once_training_has_finished_through_a_requeue(
+    slurm, tmp_path, weights, held_reward
+):
     (run := tmp_path / "run.yaml").write_text(
-        json.dumps(SHORT | {"model": str(weights), "steps": 12, "job": {"doctor": False}})
+        json.dumps(SHORT | HELD | {"model": str(weights), "job": {"doctor": False}})
     )
     (cluster := tmp_path / "cluster.yaml").write_text(json.dumps({"jobs_folder": str(tmp_path / "jobs")}))
     launcher, env = bundled_folder("launchers") / "train_then_export.py", {"NEMORUN_HOME": str(tmp_path)}
@@ -236,14 +245,15 @@ def test_an_experiment_exports_once_training_has_finished_through_a_requeue(slur
     output = process.communicate(timeout=600)[0]
     assert process.returncode == 0, output
     [folder] = (tmp_path / "jobs").iterdir()
-    until(lambda: (folder / "train/metrics.jsonl").exists() or not slurm.output("squeue", "-ht", "R,CF"))
+    until(lambda: (folder / "held").exists() or not slurm.output("squeue", "-ht", "R,CF"))
     job = Launched(slurm, folder, slurm.start("sleep", 1800))
-    job.when("train/metrics.jsonl")
+    job.when("held")
     slurm.output("scancel", "--batch", "--signal=USR1", job.id)
     assert "(Dependency)" in slurm.output("squeue")
     until(lambda: slurm.output("squeue", "--noheader", "--format=%r") in ("", "DependencyNeverSatisfied"))
-    assert job.ask("status") == f"Job {job.id} is COMPLETED." and "Resuming after" in job.log("trainer", 1)
-    export_checkpoint(folder / "train/checkpoints/iter_0000012", tmp_path / "expected", "nvfp4-rl")
+    assert job.ask("status") == f"Job {job.id} is COMPLETED."
+    assert "Resuming after step 1." in job.log("trainer", 1)
+    export_checkpoint(folder / "train/checkpoints/iter_0000006", tmp_path / "expected", "nvfp4-rl")
     found, expected = (
         [path.read_bytes() for path in sorted(one.glob("*.safetensors"))]
         for one in (folder / "export", tmp_path / "expected")

@@ -3,6 +3,7 @@ import pytest
 from megatron_nvfp4 import InputError, load_recipe, register_rule
 from megatron_nvfp4.recipe import BF16, ModelLayout, RecipeWarning, python_rules, resolve
 from tests.recipe.files import recipe_from, with_rules
+from tests.support.entry_points import offer
 
 pytestmark = pytest.mark.filterwarnings("error::megatron_nvfp4.recipe.RecipeWarning")
 
@@ -125,11 +126,7 @@ def test_python_rules_narrow_a_selection(tmp_path, monkeypatch):
 
 def test_python_rules_come_from_entry_points(tmp_path, monkeypatch):
     (tmp_path / "team_rules.py").write_text("def second(site, layout):\n    return site.layer == 1")
-    (tmp_path / "team-1.dist-info").mkdir()
-    (tmp_path / "team-1.dist-info/METADATA").write_text("Name: team\nVersion: 1")
-    (tmp_path / "team-1.dist-info/entry_points.txt").write_text(
-        "[megatron_nvfp4.rules]\nsecond = team_rules:second"
-    )
+    offer(tmp_path, "megatron_nvfp4.rules", "second", "team_rules:second")
     monkeypatch.syspath_prepend(tmp_path)
     assert bf16_layers(resolve(with_rules(tmp_path, "{rule: second, precision: bf16}"), layout())) == [
         1,

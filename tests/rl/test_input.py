@@ -15,6 +15,7 @@ from megatron_nvfp4.tasks.problems import PromptsTask
 from megatron_nvfp4.tasks.prompts import read_prompts
 from megatron_nvfp4.tasks.rewards import find_reward
 from megatron_nvfp4.tasks.tokenizers import ByteTokenizer
+from tests.support.entry_points import offer
 
 LINE = '{"prompt": "Two plus three?", "label": "5"}'
 
@@ -112,11 +113,7 @@ def test_a_package_offers_a_reward_through_an_entry_point(tmp_path, monkeypatch)
     (tmp_path / "team_rewards.py").write_text(
         "def short(response, label):\n    return len(response) <= len(label)"
     )
-    (tmp_path / "team-1.dist-info").mkdir()
-    (tmp_path / "team-1.dist-info/METADATA").write_text("Name: team-rewards\nVersion: 1")
-    (tmp_path / "team-1.dist-info/entry_points.txt").write_text(
-        "[megatron_nvfp4.rewards]\nshort = team_rewards:short"
-    )
+    offer(tmp_path, "megatron_nvfp4.rewards", "short", "team_rewards:short")
     monkeypatch.syspath_prepend(tmp_path)
     assert [find_reward("short")(response, "ab") for response in ("a", "abc")] == [1, 0]
 
