@@ -13,20 +13,27 @@ SETTINGS = (
 )
 
 
-def start(arguments, folder):
-    checkpoint = weightless_checkpoint(folder / "bitwise", model_config(arguments), arguments.recipe)
-    return Server(arguments, checkpoint, arguments.recipe, *FLAGS.split(), bitwise=True)
-
-
-def is_exact(arguments, server):
-    model = f"recipe={arguments.recipe}", f"model_overrides.num_hidden_layers={arguments.layers}"
-    lines = rl_step.run(*SETTINGS.split(), *model, "engine.kind=sglang", f"engine.urls=[{server.wait().url}]")
+def main():
+    parser = command_line(__doc__, layers=3)
+    parser.add_argument("--set", action="append", default=[], help="a setting for `train`")
+    arguments = parser.parse_args()
+    recipe = arguments.recipe
+    with work_folder(arguments) as folder:
+        checkpoint = weightless_checkpoint(folder / "bitwise", model_config(arguments), recipe)
+        with Server(arguments, checkpoint, recipe, *FLAGS.split(), bitwise=True) as server:
+            lines = rl_step.run(
+                *SETTINGS.split(),
+                f"recipe={recipe}",
+                f"model={arguments.model}",
+                f"model_overrides.num_hidden_layers={arguments.layers}",
+                "engine.kind=sglang",
+                f"engine.urls=[{server.wait().url}]",
+                *arguments.set,
+            )
     for name in ("logprob_gap", "kl", "grad_norm", "response_tokens", "sample_seconds", "sync_bytes"):
         print(name, [line[name] for line in lines])
-    return all(line["logprob_gap"] == line["kl"] == 0 for line in lines)
+    raise SystemExit(not all(line["logprob_gap"] == line["kl"] == 0 for line in lines))
 
 
 if __name__ == "__main__":
-    arguments = command_line(__doc__, layers=3).parse_args()
-    with work_folder(arguments) as folder, start(arguments, folder) as server:
-        raise SystemExit(not is_exact(arguments, server))
+    main()

@@ -3,7 +3,8 @@
     python -m benchmarks.serving.rollouts
 
 The weights are random, and the same on both sides. Every sequence has a prompt of its own. For the long
-responses, each server runs as many sequences as its KV cache holds to the end.
+responses, each server runs as many sequences as its KV cache holds to the end. Both caches are smaller by
+the memory of the model that supplies the weights, which is printed. That costs BF16 the larger share.
 """
 
 import base64
@@ -12,6 +13,7 @@ import time
 from unittest import mock
 
 import numpy as np
+import torch
 
 from benchmarks.serving.random_model import lean_model
 from benchmarks.serving.server import Server, command_line, model_config, weightless_checkpoint, work_folder
@@ -92,6 +94,7 @@ def main():
     flags = ("--load-format", "dummy", "--mem-fraction-static", 0.93, "--max-running-requests", most)
     with work_folder(arguments) as folder, megatron_ranks(Parallelism(), seed=0):
         chunks = lean_model(config, distinct_layers=1)
+        print(f"The source of the weights holds {torch.cuda.memory_reserved() / 2**30:.1f} GiB of the GPU.")
         for recipe in (arguments.recipe, "bf16"):
             checkpoint = weightless_checkpoint(folder / recipe, config, recipe)
             with Server(

@@ -60,7 +60,7 @@ class SGLangServer:
     """Starts at once, so that several can load together. `wait` before use, and `stop` after."""
 
     def __init__(self, model, scratch, *flags, port=None, **extra_variables):
-        self.port = port or _free_port()
+        self.port = port or free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.log = Path(scratch) / f"sglang-{uuid.uuid4().hex[:8]}.log"
         with self.log.open("wb") as log:
@@ -125,7 +125,7 @@ class SGLangServer:
         self.stop()
 
 
-def _free_port():
+def free_port():
     """Below the ports that the kernel hands out: gloo might take one of those while the server loads."""
     while True:
         port = 20000 + secrets.randbelow(10000)

@@ -1,0 +1,52 @@
+"""The serving benchmarks, with a small model against the real SGLang on a CPU. No time is compared."""
+
+import json
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from tests.interop.environments import ROOT, sglang_python
+from tests.interop.sglang_server import free_port
+from tests.support.models import config_of
+
+pytestmark = pytest.mark.interop
+
+
+@pytest.fixture
+def benchmark(tmp_path):
+    sglang_python()
+    config = config_of("qwen3_moe", vocab_size=256, initializer_range=0.02)
+    (model := tmp_path / "small.json").write_text(json.dumps(config))
+    launcher = shlex.join([sys.executable, "-m", "tests.interop.sglang_server"])
+
+    def run(name, flags):
+        words = ["--model", model, "--layers", "3", "--launcher", launcher, "--port", str(free_port())]
+        command = [sys.executable, "-m", f"benchmarks.serving.{name}", *words, *flags.split()]
+        done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    return run
+
+
+def test_reward_rises_in_both_schedules_after_syncs_there_and_back(benchmark):
+    output = benchmark("rl", "--config tiny")
+    assert re.findall(r"equal to the cold start: (\w+)", output) == ["True", "False", "True"]
+    assert re.findall(r"(\w+): 20 steps", output) == ["synchronous", "asynchronous"]
+
+
+def test_bitwise_mode_has_no_gap(benchmark):
+    assert "logprob_gap [0.0, 0.0, 0.0]" in benchmark("bitwise", "--set rollout.max_new_tokens=8")
+
+
+def test_every_kind_of_update_is_proved(benchmark):
+    assert benchmark("updates", "--rounds 1").count("check digest") == 4
+
+
+def test_rollouts_are_compared_with_bf16(benchmark):
+    output = benchmark("rollouts", "--sequences 4 --tokens 4 --long-tokens 100 --rounds 1")
+    assert re.findall(r"(.+): [\d.]+ times BF16", output) == ["4 sequences", "responses of 100 tokens"]
+    assert len(re.findall(r"distinct experts in a step: [2-4]\.", output)) == 2
