@@ -1,9 +1,6 @@
 """Adds `--quantization megatron_nvfp4` to SGLang, which calls `register` in each of its processes."""
 
-import logging
-from importlib.metadata import version
-
-from megatron_nvfp4.serving.signatures import first_difference
+from megatron_nvfp4.serving.signatures import fits_the_plugin
 from megatron_nvfp4.targets.engine import PLUGIN
 
 _LOADER = "sglang.srt.model_loader.loader"
@@ -23,19 +20,11 @@ _RELIED_ON = {
     f"{_UPDATER}.WeightUpdater.end_weight_update": ("self", "run_post_load"),
     f"{_UPDATER}.WeightUpdater.load_rejection": ("self", "op"),
 }
-_logger = logging.getLogger(__name__)
 
 
 def register() -> None:
     """SGLang only logs a plugin's failure. So the flag is added last, and is refused if anything failed."""
-    if changed := first_difference(_RELIED_ON):
-        _logger.warning(
-            "--quantization %s is not available in SGLang %s, whose %s differs from SGLang 1.0.1's. "
-            "Install sglang==1.0.1.",
-            PLUGIN,
-            version("sglang"),
-            changed,
-        )
+    if not fits_the_plugin("SGLang", "1.0.1", _RELIED_ON):
         return
     from sglang.srt.arg_groups.choices import add_quantization_method_choices
     from sglang.srt.layers import quantization

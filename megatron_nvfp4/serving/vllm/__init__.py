@@ -1,9 +1,6 @@
 """Adds `--quantization megatron_nvfp4` and its loader to vLLM, which calls `register` in each process."""
 
-import logging
-from importlib.metadata import version
-
-from megatron_nvfp4.serving.signatures import first_difference
+from megatron_nvfp4.serving.signatures import fits_the_plugin
 from megatron_nvfp4.targets.engine import PLUGIN
 
 _LOADER = "vllm.model_executor.model_loader.default_loader.DefaultModelLoader"
@@ -14,18 +11,10 @@ _RELIED_ON = {
     f"{_EXPERTS}.apply": ("layer", "x", "topk_weights", "topk_ids", "shared_experts"),
     "vllm.model_executor.model_loader.utils.process_weights_after_loading": ("model", "target_device"),
 }
-_logger = logging.getLogger(__name__)
 
 
 def register() -> None:
-    if changed := first_difference(_RELIED_ON):
-        _logger.warning(
-            "--quantization %s is not available in vLLM %s, whose %s differs from vLLM 0.35's. Install "
-            "vllm==0.35.0.",
-            PLUGIN,
-            version("vllm"),
-            changed,
-        )
+    if not fits_the_plugin("vLLM", "0.35.0", _RELIED_ON):
         return
     from vllm.model_executor.layers.quantization import register_quantization_config
     from vllm.model_executor.model_loader import register_model_loader
