@@ -19,6 +19,7 @@ from megatron_nvfp4.recipe.bitwise import BITWISE_FAMILIES, require_bitwise_fami
 from megatron_nvfp4.sampler.bitwise import make_bitwise
 from megatron_nvfp4.sampler.drawing import draw
 from megatron_nvfp4.sampler.fixed_shapes import FixedShapes, use_our_attention
+from megatron_nvfp4.sampler.graphs import Graphs
 from megatron_nvfp4.sampler.growing_cache import GrowingCache
 from megatron_nvfp4.sampler.model import SamplerModel
 from megatron_nvfp4.sampler.types import Request, Sample, SamplingParams
@@ -38,7 +39,7 @@ class BuiltInSampler:
             require_bitwise_plan(plan)
         self.weights = SamplerModel(config, shapes, plan, device)
         self.cancelled = threading.Event()
-        self._device = device
+        self._device, self._graphs = device, Graphs(device)
         self._version: int | None = None
         self._bitwise = bitwise
         self._fixed_shapes = bitwise or (device.type == "cuda" and shapes.model_type in BITWISE_FAMILIES)
@@ -121,7 +122,7 @@ class BuiltInSampler:
         model = self.weights.model
         if self._bitwise:
             model.model.rotary_emb.reach(longest_prompt + max_new_tokens, self._device)
-        return FixedShapes(model, max_new_tokens) if self._fixed_shapes else GrowingCache(model)
+        return FixedShapes(model, max_new_tokens, self._graphs) if self._fixed_shapes else GrowingCache(model)
 
     def _last_routes(self) -> np.ndarray:
         """[tokens, layers, top k] of the last forward, with zeros for a dense layer."""

@@ -5,7 +5,6 @@ The model stays transformers': it calls `_attention` through its `AttentionInter
 
 import threading
 from dataclasses import dataclass
-from functools import cache
 from itertools import accumulate
 from typing import Any
 
@@ -15,6 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AttentionInterface
 
 from megatron_nvfp4.numerics.bitwise.attention import Sequences, attend, spans_of
+from megatron_nvfp4.sampler.graphs import Graphs
 
 _NAME = "megatron_nvfp4"
 # A capture costs about two steps, and one more must run before it.
@@ -39,8 +39,8 @@ class _Forward:
 class FixedShapes:
     """One batch. The cache has a line for rows that only fill a graph, then prompts, then responses."""
 
-    def __init__(self, model: Any, max_new_tokens: int) -> None:
-        self._model, self._steps_left = model, max_new_tokens - 1
+    def __init__(self, model: Any, max_new_tokens: int, graphs: Graphs) -> None:
+        self._model, self._steps_left, self._graphs = model, max_new_tokens - 1, graphs
         self._stored: dict[Any, Tensor] = {}
         self._graph: torch.cuda.CUDAGraph | None = None
         self._warm = False
@@ -78,7 +78,7 @@ class FixedShapes:
         """The result holds until the next step."""
         self._state[0, : len(tokens)] = tokens
         if self._graph is None and self._warm and self._graph_pays():
-            self._capture()
+            self._graph, self._logits = self._graphs.capture(self._step)
         self._steps_left, self._warm = self._steps_left - 1, True
         if self._graph is None:
             return self._step()
@@ -89,17 +89,6 @@ class FixedShapes:
         # Beside a trainer in another thread, any wait of its for the device would break the capture.
         alone = threading.current_thread() is threading.main_thread()
         return self._state.is_cuda and alone and self._steps_left >= _STEPS_WORTH_A_GRAPH
-
-    def _capture(self) -> None:
-        # Not `torch.cuda.graph`, which first gives all cached memory back to the driver.
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(_capturing_stream(self._state.device)):
-            graph.capture_begin(capture_error_mode="thread_local")
-            try:
-                self._logits = self._step()
-            finally:
-                graph.capture_end()
-        self._graph = graph
 
     def _step(self) -> Tensor:
         tokens, owners, positions, running = self._state
@@ -116,11 +105,6 @@ class FixedShapes:
         forward = _Forward(self._stored, self._size, lines, sequences)
         options = {"use_cache": False, "logits_to_keep": wanted, "fixed_shapes": forward}
         return self._model(tokens[None], position_ids=positions[None], **options).logits[0]
-
-
-@cache
-def _capturing_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
 
 
 def _attention(

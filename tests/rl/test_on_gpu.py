@@ -1,16 +1,25 @@
 """`train` and `ablate` where the trainer and the built-in sampler share one GPU."""
 
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
 import torch
+from transformers import AutoConfig
 
+from megatron_nvfp4 import apply_recipe
+from megatron_nvfp4.engines.builtin import InProcessEngine
+from megatron_nvfp4.models import describe_model
 from megatron_nvfp4.rl.setup.config import load_run_config
+from megatron_nvfp4.sampler.engine import BuiltInSampler
+from megatron_nvfp4.sampler.types import Request, SamplingParams
 from megatron_nvfp4.study.ablate.design import design_ablation
 from megatron_nvfp4.study.ablate.running import run_ablation
 from megatron_nvfp4.study.ablate.summary import SpikeRule
+from megatron_nvfp4.sync import WeightSync
 from megatron_nvfp4.trainer.build.attention import CausalAttention
-from megatron_nvfp4.trainer.ranks import free_memory
+from megatron_nvfp4.trainer.ranks import current_device, free_memory
+from tests.support.models import config_of, layout, megatron_model
 from tests.support.runs import SHORT, train
 
 pytestmark = pytest.mark.gpu
@@ -40,6 +49,33 @@ def test_an_ablation_gives_back_the_memory_of_each_run(tmp_path):
         return torch.cuda.memory_allocated()
 
     assert held_after(1) == held_after(3)
+
+
+def test_batch_after_batch_of_graphs_gives_the_eager_samples_in_the_same_memory():
+    config = config_of("qwen3_moe")
+    requests = [Request([3, 4, 5 + seed % 3], seed) for seed in range(16)]
+    # Responses end at different times, so a batch captures several graphs.
+    settings = SamplingParams(
+        max_new_tokens=64,
+        temperature=1.0,
+        batch_size=16,
+        stop_tokens=frozenset(range(6)),
+        return_routes=False,
+    )
+    with layout():
+        chunks = megatron_model(config)
+        plan = apply_recipe(chunks, "nvfp4-rl", quiet=True, bitwise=True)
+        described = AutoConfig.for_model(**config), describe_model(config)
+        sampler = BuiltInSampler(*described, plan, current_device(), bitwise=True)
+        with WeightSync(chunks, plan, [InProcessEngine(sampler)], config) as sync:
+            sync.update()
+    with ThreadPoolExecutor(1) as other_thread:  # which captures nothing
+        eager = other_thread.submit(sampler.generate, requests, settings).result()
+    reserved = []
+    for _ in range(20):
+        assert sampler.generate(requests, settings) == eager
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] == reserved[4]
 
 
 def test_a_context_rank_s_late_queries_see_all_earlier_keys():
