@@ -1,4 +1,8 @@
-"""A bare NCCL communicator. vLLM's workers join one by its unique id, which torch's groups keep hidden."""
+"""A bare NCCL communicator. vLLM's workers join one by its unique id, which torch's groups keep hidden.
+
+NVIDIA's nccl4py 0.7 returns its handle only once every rank has joined, so it could not abort a blocking join
+that a server has refused.
+"""
 
 import ctypes
 from functools import cache
