@@ -3,8 +3,10 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 # One thread a process: on tensors this small, more only wait for each other. Several ranks cannot share a GPU.
 CPU_PYTEST := OMP_NUM_THREADS=1 CUDA_VISIBLE_DEVICES= $(BIN)/pytest
+# Or every process that a test starts would compile its imports again, which doubles its start.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-long test-gpu test-interop test-slow lint lock
+.PHONY: install demo test test-long test-demo test-gpu test-interop test-slow lint lock
 
 install: $(INSTALLED)
 
@@ -23,6 +25,9 @@ test: $(INSTALLED)
 
 test-long: $(INSTALLED)
 	$(CPU_PYTEST) -n 2 --dist loadfile -m long --ignore tests/interop
+
+test-demo: $(INSTALLED)
+	$(CPU_PYTEST) -n 3 tests/rl/test_learning.py -k demo
 
 test-gpu: $(INSTALLED)
 	$(BIN)/pytest -m gpu --ignore tests/interop

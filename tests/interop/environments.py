@@ -106,7 +106,7 @@ def _run(*command, **options):
 
 
 def _build_te_binding(site):
-    """The binding is C++ without CUDA sources. Unoptimised and merged into a few units, it takes minutes."""
+    """The binding is C++ without CUDA sources. Unoptimised and merged into two units, it takes minutes."""
     version = next(site.glob("transformer_engine-*.dist-info")).stem.split("-")[1]
     binding = CACHE / f"transformer_engine_torch-{version}-{next(site.glob('torch-*.dist-info')).stem}.so"
     if not binding.exists():
@@ -146,12 +146,12 @@ def _compile_binding(source, site):
 
     def compile_unit(number):
         unit = source / f"unit{number}.cpp"
-        unit.write_text("".join(f'#include "{file}"\n' for file in files[number::4]))
+        unit.write_text("".join(f'#include "{file}"\n' for file in files[number::2]))
         _run("g++", *flags, "-c", unit, "-o", unit.with_suffix(".o"))
         return unit.with_suffix(".o")
 
     with ThreadPoolExecutor(2) as pool:
-        objects = list(pool.map(compile_unit, range(4)))
+        objects = list(pool.map(compile_unit, range(2)))
     libraries = [
         f"-l{name}" for name in ("c10", "c10_cuda", "torch", "torch_cpu", "torch_cuda", "torch_python")
     ]

@@ -12,7 +12,7 @@ from tests.interop.environments import ROOT, sglang_python
 from tests.interop.sglang_server import free_port
 from tests.support.models import config_of
 
-pytestmark = pytest.mark.interop
+pytestmark = [pytest.mark.interop, pytest.mark.slow]
 
 
 @pytest.fixture

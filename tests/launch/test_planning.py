@@ -202,6 +202,7 @@ def test_prompts_from_the_hubs_cache(tmp_path, monkeypatch):
         prompts_file("hf://datasets/owner/name/other.jsonl")
 
 
+@pytest.mark.long
 def test_a_dry_run_imports_no_torch_though_it_is_installed():
     code = (
         "import sys; from megatron_nvfp4.cli.launch import launch; launch('qwen3-30b-a3b', 'slurm', "

@@ -1,5 +1,6 @@
 """The operators as `torch.library` and `torch.compile` see them."""
 
+import pytest
 import torch
 
 from megatron_nvfp4.numerics import MXFP8, operators
@@ -9,6 +10,7 @@ from megatron_nvfp4.numerics.quantizer import quantize_experts
 from tests.numerics.cases import NUMERICS, TOKENS, WEIGHTS, make_block, same_bits
 
 
+@pytest.mark.long
 def test_every_operator_passes_opcheck(device):
     x, fc1, _, counts, probs = make_block([3, 0, 5], device)
     x, probs, fc1 = x.detach(), probs.detach(), [weight.detach() for weight in fc1]
@@ -37,6 +39,7 @@ def test_every_operator_passes_opcheck(device):
         torch.library.opcheck(getattr(operators, name), tuple(arguments))
 
 
+@pytest.mark.long
 def test_the_blocks_compile_to_one_graph_for_all_token_counts(device):
     recipe, backend = NUMERICS["nvfp4-rl"], "inductor" if device == "cuda" else "aot_eager"
     train = torch.compile(expert_block, fullgraph=True, dynamic=True, backend=backend)

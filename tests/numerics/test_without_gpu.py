@@ -75,9 +75,8 @@ def quick_interpreter_run():
 
 
 @pytest.mark.usefixtures("quick_interpreter_run")
-@pytest.mark.parametrize(
-    "capability", [pytest.param(c, marks=() if c == 90 else pytest.mark.long) for c in SHARED_MEMORY]
-)
+@pytest.mark.long
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
 def test_every_kernel_compiles(capability):
     x, fc1, _, counts, probs = make_block([2, 3], "cpu", hidden=512, width=256)
     with compiling(capability) as kernels:
@@ -145,6 +144,7 @@ def test_every_recipe_compiles_once(numerics, capability):
     assert set(kernels) == first
 
 
+@pytest.mark.long
 def test_kernels_in_the_interpreter(quick_interpreter_run):
     assert_passes(quick_interpreter_run)
 

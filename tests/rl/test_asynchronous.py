@@ -37,6 +37,7 @@ def column(metrics, name):
         (3, 2, [0, 1, 2, 3, 2, 3, 2], [1, 1, 1, 1, 2, 2, 3]),
     ],
 )
+@pytest.mark.long
 def test_staleness_is_bounded_and_told_from_quantization(tmp_path, bound, interval, staleness, versions):
     metrics = train(tmp_path, *FAST, *stale(bound, interval), f"steps={len(versions)}")
     assert (column(metrics, "staleness"), column(metrics, "weight_version")) == (staleness, versions)
@@ -52,6 +53,7 @@ def test_staleness_is_bounded_and_told_from_quantization(tmp_path, bound, interv
             assert (line["staleness_gap"], line["logprob_gap"]) == (0, line["quantization_gap"])
 
 
+@pytest.mark.long
 def test_measuring_the_parts_changes_no_update(tmp_path):
     settings = (*FAST, *stale(1), "steps=3")
     measured = train(tmp_path / "on", *settings)
@@ -113,6 +115,7 @@ def test_one_rank_s_slowness_and_failure_are_those_of_all(tmp_path, bound):
     assert line["sample_seconds"] >= 1
 
 
+@pytest.mark.long
 def test_a_resumed_run_draws_again_what_was_in_flight(tmp_path, monkeypatch):
     prompts, learn = [], grpo.learn
 
@@ -210,6 +213,7 @@ def test_replay_and_staleness_on_two_ranks(tmp_path, routed, replayed, layout):
     assert max(column(metrics, "quantization_gap")) < 0.03
 
 
+@pytest.mark.long
 def test_tensorboard_shows_each_step_once_after_a_resume(tmp_path):
     train(tmp_path, "steps=2")
     train(tmp_path, "steps=3", "checkpoints.save=false", resume=True)

@@ -63,6 +63,7 @@ def test_under_data_expert_and_pipeline_parallelism(tmp_path, layout):
     assert_exact(run_on_ranks(2, train, tmp_path / "run", *settings(tmp_path, "qwen2_moe", *layout))[0])
 
 
+@pytest.mark.long
 def test_one_more_rounding_in_the_sampler_brings_the_gap_back_and_stops_the_run(tmp_path, monkeypatch):
     def rounds_before_the_bias(module, x):
         return dense.linear(x, module.weight) + (0 if module.bias is None else module.bias)

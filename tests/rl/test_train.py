@@ -115,6 +115,7 @@ def test_temperature_is_alike_on_both_sides(tmp_path):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.long
 def test_each_family_with_every_kind_of_linear_quantized(tmp_path, family):
     (tmp_path / "recipe.yaml").write_text(EVERYTHING.replace("per_tensor", "bf16").replace("0-1", "1"))
     model = save_hugging_face_model(tmp_path / "model", family)
@@ -156,6 +157,7 @@ def test_later_updates_of_a_step_are_measured_against_the_policy_before_it(tmp_p
     assert moves[1] > 0.1
 
 
+@pytest.mark.long
 def test_the_kl_penalty_acts_once_the_policy_has_left_its_start(tmp_path):
     free, held = (
         train(tmp_path / size, *FAST, f"objective.kl_coefficient={size}") for size in ("1e-9", "100")

@@ -54,6 +54,7 @@ def whole(tmp_path_factory):
         return out, ablate(out), seen
 
 
+@pytest.mark.long
 def test_every_run_starts_from_the_same_weights_and_frees_them(whole):
     _, _, seen = whole
     assert len(seen) == 1 + 3 + 4  # the reference; BF16 again, and two backward modes; the runs
@@ -61,6 +62,7 @@ def test_every_run_starts_from_the_same_weights_and_frees_them(whole):
     assert [others for others, _, _ in seen] == [0] * 8
 
 
+@pytest.mark.long
 def test_the_start_can_be_exported(whole, tmp_path):
     out, _, seen = whole
     export_checkpoint(out / "start", tmp_path / "export", "bf16")
@@ -70,6 +72,7 @@ def test_the_start_can_be_exported(whole, tmp_path):
     assert torch.equal(torch.cat([one.flatten() for one in tensors]).sort().values, seen[0][1].sort().values)
 
 
+@pytest.mark.long
 def test_the_angle_is_that_between_the_two_gradients(whole):
     _, report, seen = whole
     expected = [torch.cosine_similarity(seen[0][2], one[2], 0).acos().rad2deg().item() for one in seen[2:4]]
@@ -80,6 +83,7 @@ def test_the_angle_is_that_between_the_two_gradients(whole):
     assert expected[0] != pytest.approx(expected[1], rel=1e-2)
 
 
+@pytest.mark.long
 def test_the_report_holds_the_runs_figures(whole):
     out, report, _ = whole
     runs = [metrics_in(out / "recipes" / "nvfp4-rl" / f"seed-{seed}") for seed in (0, 1)]
@@ -92,6 +96,7 @@ def test_the_report_holds_the_runs_figures(whole):
     assert (out / "report.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.long
 def test_the_command_on_a_finished_folder_only_reports(whole, capsys):
     out, report, _ = whole
     overrides = [word for setting in SETTINGS for word in ("--set", setting)]
@@ -134,6 +139,7 @@ def test_two_ranks_measure_the_same_angle(tmp_path, whole):
     assert report["recipes"]["nvfp4-rl"]["runs"] == 2
 
 
+@pytest.mark.long
 def test_what_has_run_cannot_change(whole, tmp_path):
     out = whole[0]
     more = design(out, "checkpoints.keep=9", recipes=["mxfp8"], seeds=1)

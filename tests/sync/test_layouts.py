@@ -76,9 +76,8 @@ def sync_and_save(weights, recipe, sizes, overrides, checkpoint):
     return result, [engine.received for engine in engines], engines[1].probe
 
 
-@pytest.mark.parametrize(
-    "case", [*CASES, *(pytest.param(case, marks=pytest.mark.long) for case in EVERY_FAMILY)]
-)
+@pytest.mark.long
+@pytest.mark.parametrize("case", [*CASES, *EVERY_FAMILY])
 def test_sync_and_both_exports_agree(tmp_path, case):
     family, recipe, ranks, sizes, overrides = (CASES | EVERY_FAMILY)[case]
     recipe = write_recipe(tmp_path, recipe) if ":" in recipe else recipe

@@ -46,6 +46,7 @@ VARIANTS = [
 
 
 @pytest.mark.parametrize(("family", "changes"), [*((family, {}) for family in FAMILIES), *VARIANTS])
+@pytest.mark.long
 def test_each_family(tmp_path, family, changes):
     tokens = torch.randint(131, (4, 32), generator=torch.Generator().manual_seed(1))
     save_hugging_face_model(tmp_path, family, **changes)

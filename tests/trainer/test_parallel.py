@@ -52,6 +52,7 @@ def one_rank_view(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.long
 def test_a_layout_agrees_with_one_rank(one_rank_view, name):
     folder, plan, table, expected = one_rank_view
     count, sizes, overrides = LAYOUTS[name]
