@@ -52,7 +52,7 @@ def environment(rendezvous, **extra):
         TORCHDYNAMO_DISABLE="1",
         **extra,
     )
-    settings.pop("PYTHONDONTWRITEBYTECODE", None)  # cached bytecode halves the start
+    settings.pop("PYTHONDONTWRITEBYTECODE", None)  # this also runs outside make; bytecode halves the start
     return settings
 
 

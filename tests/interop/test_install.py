@@ -31,7 +31,6 @@ def run(folder, *command, **variables):
     # Nothing may lead back to the checkout or to the environment that runs the tests.
     env = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "VIRTUAL_ENV")}
     env |= {"HF_HUB_OFFLINE": "1", "PATH": env["PATH"].replace(str(UV.parent), os.devnull)} | variables
-    env.pop("PYTHONDONTWRITEBYTECODE", None)  # or every command would compile torch again
     done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout

@@ -44,9 +44,7 @@ print(json.dumps(answers))
 
 
 def environment():
-    settings = variables(CUDA_VISIBLE_DEVICES="", VLLM_NO_USAGE_STATS="1")
-    settings.pop("PYTHONDONTWRITEBYTECODE", None)
-    return settings
+    return variables(CUDA_VISIBLE_DEVICES="", VLLM_NO_USAGE_STATS="1")
 
 
 @contextmanager
