@@ -48,7 +48,11 @@ def as_graph(call):
     return graph.replay
 
 
-def training(report, stacks, tokens, graphs):
+def random_stacks():
+    return normal(EXPERTS, 2 * WIDTH, HIDDEN, deviation=0.02), normal(EXPERTS, HIDDEN, WIDTH, deviation=0.02)
+
+
+def training_passes(stacks, tokens):
     x, counts, probs, offsets = routed(tokens)
     inputs, grad = [x.requires_grad_(), probs.requires_grad_()], normal(*x.shape)
     stacks = [stack.detach().requires_grad_() for stack in stacks]
@@ -62,13 +66,17 @@ def training(report, stacks, tokens, graphs):
         torch.autograd.grad(baseline(x, *stacks, offsets, probs), inputs + stacks, grad)
 
     reused = [quantize_experts(weights, WEIGHTS) for weights in (fc1, fc2)]
-    contenders = {
+    return {
         BASELINE: theirs,
         "nvfp4-rl": partial(ours, RECIPE),
         "nvfp4-rl, weights reused": partial(ours, RECIPE, reused),
         "mxfp8": partial(ours, LinearNumerics(weights=MXFP8(), activations=MXFP8())),
         "bf16": partial(ours, LinearNumerics()),
     }
+
+
+def training(report, stacks, tokens, graphs):
+    contenders = training_passes(stacks, tokens)
     ms = race({name: as_graph(call) if graphs else call for name, call in contenders.items()})
     for name in list(ms)[1:]:
         work = f"{tokens} tokens{', CUDA graphs' * graphs}, {name}"
@@ -114,10 +122,7 @@ def main():
     parser.add_argument("--json", type=Path)
     report = Report(gpu_name(), parser.parse_args().json)
     torch.manual_seed(0)
-    stacks = (
-        normal(EXPERTS, 2 * WIDTH, HIDDEN, deviation=0.02),
-        normal(EXPERTS, HIDDEN, WIDTH, deviation=0.02),
-    )
+    stacks = random_stacks()
     for tokens in (1, 16, 64, 512):
         sampling(report, stacks, tokens)
     for tokens, graphs in ((32768, False), (8192, False), (8192, True)):

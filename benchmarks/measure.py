@@ -3,6 +3,7 @@
 import json
 import statistics
 import sys
+from collections import Counter
 from pathlib import Path
 
 import torch
@@ -28,6 +29,24 @@ def race(contenders, calls=10, rounds=7):
             stop.synchronize()
             times[name].append(start.elapsed_time(stop) / calls)
     return {name: statistics.median(samples[1:]) for name, samples in times.items()}
+
+
+def print_kernels(title, call, passes=1):
+    """Microseconds in each kernel, for one of the `passes` that `call` makes."""
+    call()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        call()
+        torch.cuda.synchronize()
+    events = [one for one in profile.events() if one.device_type == torch.profiler.DeviceType.CUDA]
+    times, launches, end = Counter(), Counter(), 0
+    for event in sorted(events, key=lambda one: one.time_range.end):
+        # A kernel that starts early only waits until the one before it has ended.
+        times[event.name] += event.time_range.end - max(event.time_range.start, end)
+        launches[event.name] += 1
+        end = event.time_range.end
+    print(f"{title}: {times.total() / passes:.1f} us in {launches.total() / passes:g} kernels")
+    for name, time in times.most_common(16):
+        print(f"{time / passes:12.1f} us {launches[name] / passes:7g} x {name[:90]}", flush=True)
 
 
 def gpu_name():

@@ -1,7 +1,8 @@
 """A sampler's whole layer of routed experts at Qwen3-30B-A3B's size, sorting, gathering and adding included.
 
 The baselines are BF16: SGLang's Triton `fused_moe` with its tuned settings, where SGLang is installed, and
-PyTorch's grouped GEMM between this package's routing kernels. All run under CUDA graphs.
+PyTorch's grouped GEMM between this package's routing kernels. SGLang's Marlin kernels are timed too; they
+read the same 4-bit weights, but leave activations in BF16. All run under CUDA graphs.
 """
 
 import argparse
@@ -12,11 +13,22 @@ from types import SimpleNamespace
 
 import torch
 
-from benchmarks.expert_block import EXPERTS, HIDDEN, ROUTINGS, TOP, WIDTH, as_graph, baseline, normal
+from benchmarks.expert_block import (
+    EXPERTS,
+    HIDDEN,
+    ROUTINGS,
+    TOP,
+    WIDTH,
+    as_graph,
+    baseline,
+    normal,
+    random_stacks,
+)
 from benchmarks.measure import TOKENS, WEIGHTS, Report, gpu_name, race
 from megatron_nvfp4.numerics import MXFP8, operators
 from megatron_nvfp4.numerics.quantizer import quantize_experts
 from megatron_nvfp4.numerics.routing import routed_experts
+from megatron_nvfp4.packing.pack import pack
 
 
 def grouped_gemm(fc1, fc2, x, chosen, probs):
@@ -37,25 +49,43 @@ def sglang(fc1, fc2):
     )
 
 
-def layers():
-    """The baselines, and ours."""
-    stacks = (
-        normal(EXPERTS, 2 * WIDTH, HIDDEN, deviation=0.02),
-        normal(EXPERTS, HIDDEN, WIDTH, deviation=0.02),
+def marlin(stacks):
+    from sglang.srt.layers.moe.fused_moe_triton.fused_marlin_moe import fused_marlin_moe
+    from sglang.srt.layers.quantization.marlin_utils_fp4 import prepare_moe_nvfp4_layer_for_marlin
+
+    layer = SimpleNamespace(
+        moe_runner_config=SimpleNamespace(is_gated=True),
+        intermediate_size_per_partition=WIDTH,
+        params_dtype=torch.bfloat16,
     )
+    for name, stack in zip(("w13", "w2"), stacks, strict=True):
+        vars(layer).update({f"{name}_{field}": value for field, value in pack(stack, WEIGHTS).items()})
+    prepare_moe_nvfp4_layer_for_marlin(layer, WEIGHTS.block_size)
+    return lambda x, chosen, probs: fused_marlin_moe(
+        x, layer.w13_weight, layer.w2_weight, layer.w13_weight_scale, layer.w2_weight_scale,
+        gating_output=probs, topk_weights=probs, topk_ids=chosen, workspace=layer.workspace, num_bits=4,
+        w1_global_scale=layer.w13_weight_scale_2, w2_global_scale=layer.w2_weight_scale_2,
+    )  # fmt: skip
+
+
+def layers():
+    """The BF16 baselines, and the quantized layers."""
+    stacks = random_stacks()
     baselines = {"BF16 grouped GEMM": partial(grouped_gemm, *stacks)}
-    if find_spec("sglang"):
-        baselines["SGLang's BF16 fused_moe"] = sglang(*stacks)
 
     def ours(weights, activations):
         packed = [quantize_experts(stack.unbind(), weights) for stack in stacks]
         return lambda *inputs: routed_experts(*inputs, *packed, activations, activations)
 
-    return baselines, {
+    quantized = {
         "nvfp4-rl": ours(WEIGHTS, TOKENS),
         "nvfp4-w4a16": ours(WEIGHTS, None),
         "mxfp8": ours(MXFP8(), MXFP8()),
     }
+    if find_spec("sglang"):
+        baselines["SGLang's BF16 fused_moe"] = sglang(*stacks)
+        quantized["SGLang's Marlin W4A16"] = marlin(stacks)
+    return baselines, quantized
 
 
 def batch(tokens):
@@ -63,17 +93,22 @@ def batch(tokens):
     return normal(tokens, HIDDEN), chosen.int(), probs / TOP
 
 
-def compare(report, baselines, ours, tokens):
-    batches = [batch(tokens) for _ in range(ROUTINGS if tokens < 4096 else 2)]
-    contenders, expected = baselines | ours, ours["mxfp8"](*batches[0]).float()
+def batches_of(tokens):
+    return [batch(tokens) for _ in range(ROUTINGS if tokens < 4096 else 2)]
+
+
+def graph(layer, batches):
+    return as_graph(lambda: [len(layer(*one)) for one in batches])
+
+
+def compare(report, baselines, quantized, tokens):
+    batches = batches_of(tokens)
+    contenders, expected = baselines | quantized, quantized["mxfp8"](*batches[0]).float()
     for name, layer in contenders.items():
         if not (layer(*batches[0]) - expected).norm() < 0.3 * expected.norm():
             raise SystemExit(f"{name} computes another function.")
 
-    def graph(layer):
-        return as_graph(lambda: [len(layer(*one)) for one in batches])
-
-    ms = race({name: graph(layer) for name, layer in contenders.items()}, calls=2)
+    ms = race({name: graph(layer, batches) for name, layer in contenders.items()}, calls=2)
     fastest = min(baselines, key=ms.get)
     for name in [name for name in ms if name != fastest]:
         work = f"{tokens} token{'s' * (tokens > 1)}, {name}"

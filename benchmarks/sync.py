@@ -12,6 +12,7 @@ import time
 
 import torch
 
+from benchmarks.measure import print_kernels
 from benchmarks.sync_setup import Sink, random_model, unfilled_model
 from megatron_nvfp4.models import describe_model, plan_model, read_model_config
 from megatron_nvfp4.models.parallelism import Parallelism
@@ -131,6 +132,7 @@ def main():
                 f"transfers; the plan has {size.packed_bytes:,}, and BF16 is {size.bf16_bytes / GIB:.2f} "
                 f"GiB\nextra GPU memory at the peak: {extra / GIB:.2f} GiB"
             )
+            print_kernels("An update", sync.update)
             shards = local_shards(chunks, describe_model(config))
             exact, compared = count_exact_experts(sync, sink, shards)
             print(f"{exact} of {compared} sampled experts equal the reference")
