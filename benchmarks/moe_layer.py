@@ -30,6 +30,8 @@ from megatron_nvfp4.numerics.quantizer import quantize_experts
 from megatron_nvfp4.numerics.routing import routed_experts
 from megatron_nvfp4.packing.pack import pack
 
+TOKEN_COUNTS = 1, 16, 64, 512, 4096, 16384
+
 
 def grouped_gemm(fc1, fc2, x, chosen, probs):
     counts, tokens, row_probs, rows = operators.sort_by_expert(chosen, probs, EXPERTS)
@@ -115,9 +117,7 @@ def compare(report, baselines, quantized, tokens):
         report.add("Whole layer", work, ms[name] / len(batches), fastest, ms[fastest] / len(batches))
 
 
-TOKEN_COUNTS = 1, 16, 64, 512, 4096, 16384
-
-if __name__ == "__main__":
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=Path)
     report = Report(gpu_name(), parser.parse_args().json)
@@ -125,3 +125,7 @@ if __name__ == "__main__":
     contenders = layers()
     for tokens in TOKEN_COUNTS:
         compare(report, *contenders, tokens)
+
+
+if __name__ == "__main__":
+    main()
