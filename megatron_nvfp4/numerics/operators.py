@@ -4,9 +4,11 @@ Each function here gives an operator's signature and the shapes of its results, 
 `torch.compile` needs. Its namesakes in `kernels.cpu` and `kernels.gpu` do the work, and load on
 first use. Callers check shapes first, because the kernels read raw memory. A `str` argument is a
 `format_key`. Rows are sorted by expert, and `counts` holds the rows of each. For a forward product
-it may end with one more entry: spare rows of no expert, whose results are undefined.
+it may end with one more entry: spare rows of no expert, whose results are undefined. Arguments
+whose names begin with `out_` are written to.
 """
 
+import inspect
 from collections.abc import Callable
 from functools import cache, partial
 from importlib import import_module
@@ -68,7 +70,8 @@ def _run_on_gpu(name: str, *args: Any) -> Any:
 
 def operator[Signature: Callable[..., Any]](shapes: Signature) -> Signature:
     name = shapes.__name__
-    _LIBRARY.define(name + torch.library.infer_schema(shapes, mutates_args=()))
+    written = [argument for argument in inspect.signature(shapes).parameters if argument.startswith("out_")]
+    _LIBRARY.define(name + torch.library.infer_schema(shapes, mutates_args=written))
     _LIBRARY.impl(name, partial(_run_on_cpu, name), "CPU")
     _LIBRARY.impl(name, partial(_run_on_gpu, name), "CUDA")
     torch.library.register_fake(f"megatron_nvfp4::{name}", shapes, lib=_LIBRARY)
@@ -107,6 +110,13 @@ def quantize_rows(
 def quantize_matrices(matrices: list[Tensor], amax: Tensor | None, fmt: str) -> tuple[Tensor, Tensor]:
     """The stacked codes and scales of equally shaped matrices, with an `amax` for each."""
     return empty_packed(matrices[0], (len(matrices), *matrices[0].shape), _format(fmt))
+
+
+@operator
+def quantize_matrices_into(
+    matrices: list[Tensor], amax: Tensor | None, fmt: str, out_codes: Tensor, out_scales: Tensor
+) -> None:
+    """The same into given bytes, which are contiguous and start at a multiple of 16."""
 
 
 @operator

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron_nvfp4.formats import Format
 from megatron_nvfp4.numerics import operators
 from megatron_nvfp4.packing.buckets import Bucket, FilledBucket, PackedWeight, buffer_sizes
 from megatron_nvfp4.packing.modelopt import INPUT_SCALE, outer_scale, stored_fields
@@ -93,17 +94,21 @@ class Packer:
         tensors = self._owned[block]
         if block.format is None:
             return [tensors[0][None] if len(tensors) == 1 else torch.stack(tensors)]
-        amax = (
-            self._amax[block.matrices.start : block.matrices.stop] if block.format.has_outer_scale else None
-        )
-        return operators.quantize_matrices(tensors, amax, operators.format_key(block.format))
+        return operators.quantize_matrices(tensors, *self._quantizer_settings(block, block.format))
 
     def _pack_into(self, block: PackedWeight, targets: _Piece) -> None:
         if block.format is None and len(block.matrices) > 1:
             torch.stack(self._owned[block], out=targets[0])
-            return
-        for target, packed in zip(targets, self._packed(block), strict=True):
-            target.copy_(packed)
+        elif block.format is not None and not any(target.data_ptr() % _ALIGNMENT for target in targets):
+            settings = self._quantizer_settings(block, block.format)
+            operators.quantize_matrices_into(self._owned[block], *settings, *targets)
+        else:
+            for target, packed in zip(targets, self._packed(block), strict=True):
+                target.copy_(packed)
+
+    def _quantizer_settings(self, block: PackedWeight, fmt: Format) -> tuple[Tensor | None, str]:
+        amax = self._amax[block.matrices.start : block.matrices.stop] if fmt.has_outer_scale else None
+        return amax, operators.format_key(fmt)
 
     def _senders(self, bucket: Bucket) -> list[tuple[int, PackedWeight]]:
         """The shards of a bucket that pass through this rank's mail, by sender."""

@@ -22,6 +22,7 @@ def test_every_operator_passes_opcheck(device):
         ("quantize_rows", x, probs, None, tokens, True),
         ("quantize_rows", x, None, None, format_key(MXFP8()), False),
         ("quantize_matrices", fc1, *packed[2:]),
+        ("quantize_matrices_into", fc1, *packed[2:], q.codes.clone(), q.scales.clone()),
         ("widen", *packed, torch.bfloat16),
         ("swiglu", x, probs),
         ("swiglu_gradient", x[:, :32], x, probs),

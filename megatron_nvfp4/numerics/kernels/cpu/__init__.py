@@ -3,6 +3,7 @@
 from megatron_nvfp4.numerics.kernels.cpu.convert import (
     matrix_amax,
     quantize_matrices,
+    quantize_matrices_into,
     quantize_rows,
     row_amax,
     widen,
@@ -39,6 +40,7 @@ __all__ = [
     "packed_product",
     "product",
     "quantize_matrices",
+    "quantize_matrices_into",
     "quantize_rows",
     "rms_norm",
     "rotate",

@@ -47,9 +47,15 @@ def quantize_rows(
 
 def quantize_matrices(matrices: list[Tensor], amax: Tensor | None, fmt: Format) -> tuple[Tensor, Tensor]:
     codes, scales = empty_packed(matrices[0], (len(matrices), *matrices[0].shape), fmt)
+    quantize_matrices_into(matrices, amax, fmt, codes, scales)
+    return codes, scales
+
+
+def quantize_matrices_into(
+    matrices: list[Tensor], amax: Tensor | None, fmt: Format, codes: Tensor, scales: Tensor
+) -> None:
     for index, matrix in enumerate(matrices):
         _quantize(matrix, None if amax is None else amax[index], fmt, codes[index], scales[index])
-    return codes, scales
 
 
 def widen(codes: Tensor, scales: Tensor, amax: Tensor | None, fmt: Format, dtype: torch.dtype) -> Tensor:

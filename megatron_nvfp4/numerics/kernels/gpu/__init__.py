@@ -12,7 +12,11 @@ from megatron_nvfp4.numerics.kernels.gpu.products import (
     product,
     weight_gradient,
 )
-from megatron_nvfp4.numerics.kernels.gpu.quantize import quantize_matrices, quantize_rows
+from megatron_nvfp4.numerics.kernels.gpu.quantize import (
+    quantize_matrices,
+    quantize_matrices_into,
+    quantize_rows,
+)
 from megatron_nvfp4.numerics.kernels.gpu.routing import add_rows, sort_by_expert
 from megatron_nvfp4.numerics.kernels.gpu.rowwise import expert_probs, rms_norm, rotate, top_experts
 
@@ -28,6 +32,7 @@ __all__ = [
     "packed_product",
     "product",
     "quantize_matrices",
+    "quantize_matrices_into",
     "quantize_rows",
     "rms_norm",
     "rotate",

@@ -55,13 +55,19 @@ def quantize_rows(
 
 def quantize_matrices(matrices: list[Tensor], amax: Tensor | None, fmt: Format) -> tuple[Tensor, Tensor]:
     codes, scales = empty_packed(matrices[0], (len(matrices), *matrices[0].shape), fmt)
+    quantize_matrices_into(matrices, amax, fmt, codes, scales)
+    return codes, scales
+
+
+def quantize_matrices_into(
+    matrices: list[Tensor], amax: Tensor | None, fmt: Format, codes: Tensor, scales: Tensor
+) -> None:
     if _tiled(fmt):
         assert amax is not None
         for index, matrix in enumerate(matrices):
             codes[index], scales[index] = _by_reference(matrix, amax[index], fmt)
     else:
         _launch(matrices, None, (codes, scales, None), fmt, amax, 0, False)
-    return codes, scales
 
 
 def _tiled(fmt: Format) -> bool:
