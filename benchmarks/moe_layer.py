@@ -30,7 +30,7 @@ from megatron_nvfp4.numerics.quantizer import quantize_experts
 from megatron_nvfp4.numerics.routing import routed_experts
 from megatron_nvfp4.packing.pack import pack
 
-TOKEN_COUNTS = 1, 16, 64, 512, 4096, 16384
+TOKEN_COUNTS = 1, 16, 64, 256, 512, 4096, 16384
 
 
 def grouped_gemm(fc1, fc2, x, chosen, probs):

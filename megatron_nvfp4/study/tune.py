@@ -29,7 +29,10 @@ _SMALL = [
 _LARGE = [Tiling(*shape, stages) for shape, stages in product(
     [(64, 128, 64, 4), (64, 128, 128, 4), (128, 128, 64, 4), (128, 128, 64, 8), (128, 256, 64, 8)], (3, 4)
 )]  # fmt: skip
-CANDIDATES = {"token": _SMALL, "decode": _SMALL, "batch": _LARGE, "prefill": _LARGE, "wide": _LARGE}
+_MEDIUM = [tiling._replace(rows=32) for tiling in _SMALL]
+CANDIDATES = {"token": _SMALL, "decode": _SMALL, "group": _MEDIUM} | dict.fromkeys(
+    ("batch", "prefill", "wide"), _LARGE
+)
 
 
 def tune(device: torch.device) -> Iterator[tuple[str, Tiling, float]]:

@@ -34,7 +34,7 @@ def test_a_tokens_bits_do_not_depend_on_the_kernel_that_its_batch_selects(name):
     x = x * torch.randn_like(x).exp()  # Sums over a wide range of scales must round.
     trained = expert_block(x, fc1, fc2, counts, probs, numerics, numerics)
     held = [quantize_experts(w, numerics.weights) if numerics.weights else torch.stack(w) for w in (fc1, fc2)]
-    for rows in (1, 24, 90, 1200):
+    for rows in (1, 24, 40, 90, 1200):
         counts, fmt = torch.tensor([0, rows], device="cuda"), numerics.activations
         assert same_bits(
             packed_expert_block(x[-rows:], *held, counts, probs[-rows:], fmt, fmt), trained[-rows:]
@@ -58,7 +58,7 @@ def test_a_full_gpu_gives_a_token_the_same_bits_every_time(name):
         )
 
     widened = first(len(x))
-    for tokens in (1, 4, 64, 512, 8192) * 10:
+    for tokens in (1, 4, 64, 256, 512, 8192) * 10:
         assert same_bits(first(tokens), widened[:tokens]), tokens
 
 

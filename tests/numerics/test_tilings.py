@@ -20,12 +20,16 @@ def _own_cache(tmp_path, monkeypatch):
     tilings.cache_clear()
 
 
-def test_stored_tilings_win_and_a_damaged_file_is_named():
+def test_stored_tilings_of_any_release_win_and_a_damaged_file_is_named():
     device = torch.device("cpu")
     with gpu_kernels(8):
         file, mine = tuned_file(device), tilings(device) | {"decode": Tiling(16, 64, 128, 4, 2)}
         file.parent.mkdir()
         file.write_text(json.dumps({"version": 1, "tilings": mine}))
+        tilings.cache_clear()
+        assert tilings(device) == mine
+        without_group = {job: tiling for job, tiling in mine.items() if job != "group"}
+        file.write_text(json.dumps({"version": 1, "tilings": without_group}))
         tilings.cache_clear()
         assert tilings(device) == mine
         for text in ("{", "[]", json.dumps({"version": 2, "tilings": mine})):

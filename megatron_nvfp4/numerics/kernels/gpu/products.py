@@ -14,7 +14,7 @@ from megatron_nvfp4.numerics.kernels.gpu.tilings import NARROW, tilings
 from megatron_nvfp4.numerics.kernels.gpu.wide_product import wide_product
 
 # A taller tile comes faster through the copy engine, which cannot gather.
-_TALLEST_GATHERED = 16
+_TALLEST_GATHERED = 32
 _compiled: set[tuple[object, ...]] = set()
 
 

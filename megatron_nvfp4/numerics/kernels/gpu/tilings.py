@@ -1,4 +1,4 @@
-"""The tilings of the experts' products: an H100's, or those that `megatron-nvfp4 tune` found for this GPU."""
+"""The tilings of the experts' products: Hopper's, or those that `megatron-nvfp4 tune` found for this GPU."""
 
 import json
 import os
@@ -15,10 +15,11 @@ from megatron_nvfp4.numerics.kernels.gpu.tiles import Tiling
 VERSION = 1
 # The narrow kernel's jobs, by the most rows that the average expert may have. Beyond them it pays to
 # widen the weights once, in memory.
-NARROW = {"token": 0.25, "decode": 12, "batch": 48, "prefill": 640}
+NARROW = {"token": 0.25, "decode": 12, "group": 24, "batch": 64, "prefill": 640}
 _DEFAULTS = {
     "token": Tiling(16, 64, 256, warps=4, stages=3),
     "decode": Tiling(16, 128, 128, warps=4, stages=4),
+    "group": Tiling(32, 128, 128, warps=4, stages=3),
     "batch": Tiling(64, 128, 128, warps=4, stages=3),
     "prefill": Tiling(128, 128, 64, warps=4, stages=4),
     "wide": Tiling(128, 128, 64, warps=4, stages=2),
@@ -42,7 +43,8 @@ def _tuned(file: Path) -> dict[str, Tiling]:
         stored = json.loads(file.read_bytes())
         if stored["version"] != VERSION:
             raise ValueError(f"it has version {stored['version']}")
-        return {job: Tiling(*map(int, stored["tilings"][job])) for job in _DEFAULTS}
+        found = {"group": _DEFAULTS["group"]} | stored["tilings"]  # release 0.2.0 had no such job
+        return {job: Tiling(*map(int, found[job])) for job in _DEFAULTS}
     except FileNotFoundError:
         return {}
     except (OSError, ValueError, KeyError, TypeError) as error:
