@@ -86,6 +86,8 @@ class LayeredModel:
         # Float32 tables leave the rotated queries and keys in float32.
         like = torch.empty(0, dtype=torch.float32 if sampler else torch.bfloat16, device=self.device)
         positions = torch.arange(state.hidden.shape[1], device=self.device)[None]
+        if hasattr(self._rotary, "mrope_section"):  # time, height and width, which are equal for text
+            positions = positions.expand(3, -1, -1)
         for start in range(0, len(state.hidden), BATCH_WINDOWS):
             batch = state.hidden[start : start + BATCH_WINDOWS].to(self.device)
             inputs = {"position_embeddings": self._rotary(like, positions), "attention_mask": None}
