@@ -51,7 +51,10 @@ class Head:
         exact = token_logprobs(logits, targets, self.temperature) if is_bitwise(self.model) else None
         logits, words = logits.float().div_(self.temperature), self.words(weight)
         logits[:, words:] = -torch.inf
-        normalizer = logits.logsumexp(1)
+        # The exact logprob already holds the normalizer, which saves several passes over the logits.
+        normalizer = (
+            logits.logsumexp(1) if exact is None else logits.gather(1, targets[:, None])[:, 0] - exact
+        )
         mean = (logits[:, :words] - normalizer[:, None]).exp_().mul_(logits[:, :words]).sum(1)
         if (ranks := self.model.tp_group.size()) > 1:
             parts = [logits.new_empty(2, len(logits)) for _ in range(ranks)]
