@@ -70,19 +70,19 @@ def marlin(stacks):
     )  # fmt: skip
 
 
+def ours(stacks, weights, activations):
+    packed = [quantize_experts(stack.unbind(), weights) for stack in stacks]
+    return lambda *inputs: routed_experts(*inputs, *packed, activations, activations)
+
+
 def layers():
     """The BF16 baselines, and the quantized layers."""
     stacks = random_stacks()
     baselines = {"BF16 grouped GEMM": partial(grouped_gemm, *stacks)}
-
-    def ours(weights, activations):
-        packed = [quantize_experts(stack.unbind(), weights) for stack in stacks]
-        return lambda *inputs: routed_experts(*inputs, *packed, activations, activations)
-
     quantized = {
-        "nvfp4-rl": ours(WEIGHTS, TOKENS),
-        "nvfp4-w4a16": ours(WEIGHTS, None),
-        "mxfp8": ours(MXFP8(), MXFP8()),
+        "nvfp4-rl": ours(stacks, WEIGHTS, TOKENS),
+        "nvfp4-w4a16": ours(stacks, WEIGHTS, None),
+        "mxfp8": ours(stacks, MXFP8(), MXFP8()),
     }
     if find_spec("sglang"):
         baselines["SGLang's BF16 fused_moe"] = sglang(*stacks)
