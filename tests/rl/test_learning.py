@@ -52,14 +52,19 @@ def test_granite_has_no_gap_in_bitwise_mode(tmp_path):
 
 
 @pytest.mark.slow
-def test_granite_takes_steps_on_parquet_in_dapo_s_layout_with_evaluation(tmp_path):
+@pytest.mark.parametrize("bitwise", [False, True])
+def test_granite_takes_steps_on_parquet_in_dapo_s_layout_with_evaluation(tmp_path, bitwise):
     training = write_parquet(tmp_path / "train.parquet", dapo_rows(16)[1::2])
     held_out = write_parquet(tmp_path / "test.parquet", dapo_rows(16)[::2])
     settings = [f"evaluation.prompts={held_out}", "evaluation.every=1", "evaluation.samples_per_prompt=2"]
-    # The ordinary gap of so few tokens varies widely, and the chat template's date changes them every day.
-    settings += ["checkpoints.save=false", "optimizer.micro_batch_tokens=512", "bitwise=true"]
+    settings += [
+        "checkpoints.save=false",
+        "optimizer.micro_batch_tokens=512",
+        f"bitwise={str(bitwise).lower()}",
+    ]
     loop.train(prepare_run(load_run_config("granite-cpu", settings, prompts=str(training)), tmp_path / "run"))
     metrics = metrics_in(tmp_path / "run")
     print(*metrics, (tmp_path / "run/transcripts.jsonl").read_text(), sep="\n")
-    assert [line["logprob_gap"] for line in metrics] == [0.0, 0.0]
+    assert len(metrics) == 2 and all(line["logprob_gap"] < 0.4 for line in metrics)
+    assert not bitwise or [line["logprob_gap"] for line in metrics] == [0.0, 0.0]
     assert all(any(line[name] for line in metrics) for name in ("grad_norm", "eval_reward"))
