@@ -1,7 +1,7 @@
 """What bitwise mode costs in a whole RL step on a GPU, and how fast the built-in sampler is.
 
 The model is three layers of Qwen3-30B-A3B with random weights. A step samples 64 responses of 1,024 tokens.
-Exits 1 unless every gap in bitwise mode is 0.
+Medians leave out each run's first step. Exits 1 unless every gap in bitwise mode is 0.
 """
 
 import argparse
@@ -46,18 +46,19 @@ def run(*settings):
 
 
 def compare(*settings):
-    times = {}
-    for bitwise in ("false", "true"):
+    """The modes take turns, because a busy host slows a run by more than they differ."""
+    steps, equal = {"false": [], "true": []}, True
+    for bitwise in ("false", "true", "true", "false"):
         lines = run(f"bitwise={bitwise}", *settings)
-        times[bitwise] = {name: statistics.median(line[name] for line in lines[1:]) for name in TIMES}
+        steps[bitwise] += lines[1:]
         speeds = [round(line["response_tokens"] / line["sample_seconds"]) for line in lines]
-        print(f"bitwise={bitwise}: medians after the first step {times[bitwise]}; tokens/s {speeds}")
-        print({name: [line[name] for line in lines] for name in ("logprob_gap", "kl", "grad_norm")})
-    print(
-        "bitwise over ordinary:",
-        {name: round(times["true"][name] / times["false"][name], 3) for name in TIMES},
-    )
-    return all(line["logprob_gap"] == line["kl"] == 0 for line in lines)
+        print(f"bitwise={bitwise}: tokens/s {speeds}")
+        print({name: [line[name] for line in lines] for name in (*TIMES, "logprob_gap", "kl", "grad_norm")})
+        equal &= bitwise == "false" or all(line["logprob_gap"] == line["kl"] == 0 for line in lines)
+    for name in TIMES:
+        ordinary, exact = (statistics.median(line[name] for line in lines) for lines in steps.values())
+        print(f"median {name}: {ordinary:.3f} ordinary, {exact:.3f} bitwise, {exact / ordinary:.3f} times")
+    return equal
 
 
 if __name__ == "__main__":

@@ -51,18 +51,24 @@ class Head:
         exact = token_logprobs(logits, targets, self.temperature) if is_bitwise(self.model) else None
         logits, words = logits.float().div_(self.temperature), self.words(weight)
         logits[:, words:] = -torch.inf
-        # The exact logprob already holds the normalizer, which saves several passes over the logits.
-        normalizer = (
-            logits.logsumexp(1) if exact is None else logits.gather(1, targets[:, None])[:, 0] - exact
-        )
-        mean = (logits[:, :words] - normalizer[:, None]).exp_().mul_(logits[:, :words]).sum(1)
-        if (ranks := self.model.tp_group.size()) > 1:
+        if (ranks := self.model.tp_group.size()) == 1:
+            logprobs = logits.log_softmax(1).gather(1, targets[:, None])[:, 0] if exact is None else exact
+            # The logprob already holds the normalizer, which saves several passes over the logits.
+            normalizer = logits.gather(1, targets[:, None])[:, 0] - logprobs
+            mean = _mean_logit(logits[:, :words], normalizer)
+        else:
+            normalizer = logits.logsumexp(1)
             parts = [logits.new_empty(2, len(logits)) for _ in range(ranks)]
-            dist.all_gather(parts, torch.stack([normalizer, mean]), group=self.model.tp_group)
+            own = torch.stack([normalizer, _mean_logit(logits[:, :words], normalizer)])
+            dist.all_gather(parts, own, group=self.model.tp_group)
             normalizers, means = torch.stack(parts).unbind(1)
             normalizer, mean = normalizers.logsumexp(0), (normalizers.softmax(0) * means).sum(0)
-        logprobs = -vocab_parallel_cross_entropy(logits, targets) if exact is None else exact
+            logprobs = -vocab_parallel_cross_entropy(logits, targets)
         return torch.stack([logprobs, normalizer - mean, normalizer])
+
+
+def _mean_logit(logits: Tensor, normalizer: Tensor) -> Tensor:
+    return (logits - normalizer[:, None]).exp_().mul_(logits).sum(1)
 
 
 class _Logprobs(torch.autograd.Function):
