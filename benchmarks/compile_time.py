@@ -19,7 +19,7 @@ def first_step(settings):
     from benchmarks import rl_step
 
     start = time.perf_counter()
-    rl_step.run("steps=1", "rollout.max_new_tokens=8", *settings)
+    rl_step.run("steps=1", "rollout.max_new_tokens=8", "bitwise=false", *settings)
     return time.perf_counter() - start
 
 

@@ -5,7 +5,7 @@ logprobs with whole logits. The weights are random, so nearly every response run
 Arguments such as 32768 choose the runs with responses of that length.
 """
 
-import sys
+import argparse
 import tempfile
 import zlib
 from contextlib import closing
@@ -26,7 +26,10 @@ from megatron_nvfp4.trainer.ranks import current_device, free_memory, megatron_r
 from megatron_nvfp4.trainer.sites import language_models
 
 BASE = "qwen3-width"
-COMMON = "sorting.warmup_steps=0 reward=checksum rollout.prompts_per_step=1 optimizer.updates_per_step=2"
+COMMON = (
+    "bitwise=false sorting.warmup_steps=0 reward=checksum rollout.prompts_per_step=1 "
+    "optimizer.updates_per_step=2"
+)
 # Layers, tokens of a response, samples, and further settings.
 RUNS = [
     (2, 1024, 64, "steps=1 optimizer.name=sgd optimizer.micro_batch_tokens=33000"),
@@ -104,10 +107,15 @@ def compare_heads(model, words, length):
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    known = [run[1] for run in RUNS]
+    parser.add_argument("lengths", type=int, nargs="*", choices=known, help="only these runs")
+    parser.add_argument("--set", action="append", default=[], help="a setting for `train`")
+    arguments = parser.parse_args()
     print(gpu_name())
-    for number, run in enumerate(RUNS):
-        if str(run[1]) in sys.argv[1:] or not sys.argv[1:]:
-            measure_run(*run, with_head=number == 0)
+    for number, (layers, tokens, samples, settings) in enumerate(RUNS):
+        if tokens in (arguments.lengths or known):
+            measure_run(layers, tokens, samples, " ".join([settings, *arguments.set]), with_head=number == 0)
             free_memory()
 
 

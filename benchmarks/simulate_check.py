@@ -27,6 +27,7 @@ RUN = [
     "model_overrides={hidden_size: 512, moe_intermediate_size: 2048, num_hidden_layers: 2}",
     "rollout={prompts_per_step: 1, max_new_tokens: 24}",
     "sorting.warmup_steps=0",
+    "bitwise=false",
     "checkpoints.save=false",
     "tracking.tensorboard=false",
 ]

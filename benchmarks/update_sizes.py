@@ -73,7 +73,8 @@ def main():
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--set", action="append", default=[], help="a setting for `train`")
     arguments = parser.parse_args()
-    settings = [f"optimizer.lr={arguments.lr:.10f}", f"steps={arguments.steps + 1}", *arguments.set]
+    settings = [f"optimizer.lr={arguments.lr:.10f}", f"steps={arguments.steps + 1}", "bitwise=false"]
+    settings += arguments.set
     with tempfile.TemporaryDirectory() as scratch:
         run = prepare_run(load_run_config(arguments.config, settings), Path(scratch) / "run")
         bf16_bytes, shares = footprint(run.plan, run.shapes).bf16_bytes, []

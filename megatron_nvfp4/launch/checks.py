@@ -105,7 +105,7 @@ def serves_through_plugin(config: RunConfig, cluster: Cluster, plan: PrecisionPl
     needs = {
         f"SGLang's own kernels for '{plan.recipe.name}' need Blackwell. On {cluster.gpu} it falls back to "
         "Marlin, which ignores quantized activations and cannot take live updates": lacks_kernels,
-        "Only the serving plugin computes the trainer's very bits": config.bitwise,
+        "Only the serving plugin computes the trainer's very bits": config.bitwise is True,
         "Only the serving plugin digests its weights": config.engine.check == "digest",
     }
     reason = next((reason for reason, holds in needs.items() if holds), None)

@@ -90,7 +90,7 @@ def plan_job(
     if run.job.engine_nodes:
         checks.check_engine_flags(run.job.engine_args)
         through_plugin = checks.serves_through_plugin(run, site, plan)
-        engine = emit("sglang", replace(request, plugin=through_plugin, bitwise=run.bitwise))
+        engine = emit("sglang", replace(request, plugin=through_plugin, bitwise=run.bitwise is True))
         implied = {name: value for name, value in engine.env.items() if name not in nccl}
         engine_env = nccl | _variables("engine", site.engine.env | run.job.engine_env, implied)
         checks.check_same_nccl_settings(trainer_env, engine_env)

@@ -23,7 +23,7 @@ def connect_sampler(
     sampler: Sampler
     engines: list[Engine]
     if settings.kind == "builtin":
-        sampler = BuiltInSampler(run.hf_config, run.shapes, run.plan, current_device(), run.config.bitwise)
+        sampler = BuiltInSampler(run.hf_config, run.shapes, run.plan, current_device(), run.bitwise)
         engines = [InProcessEngine(sampler)]
     else:
         display.say(f"Waiting up to {settings.start_timeout_seconds:g} s for {', '.join(settings.urls)}.")

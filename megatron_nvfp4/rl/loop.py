@@ -87,6 +87,8 @@ class Loop:
         self.progress = Progress()
         for caution in cautions(run):
             self.display.warn(caution)
+        if run.bitwise or run.why_not_bitwise:
+            self.display.say(f"Bitwise mode is {'on.' if run.bitwise else f'off. {run.why_not_bitwise}'}")
         self._rewards = RewardPool(run.reward, config.scoring)  # it forks, so before there is a model
         self._transcripts: list[dict[str, Any]] = []
         try:
@@ -286,7 +288,7 @@ class Loop:
                 f"Step {metrics['step']}: reward {metrics['eval_reward']:.3f} on the held-out prompts."
             )
         self.display.status = f"reward {metrics['reward']:.3f}, logprob gap {metrics['logprob_gap']:.4f}"
-        if self.run.config.bitwise and metrics["quantization_gap"] not in (0, None):
+        if self.run.bitwise and metrics["quantization_gap"] not in (0, None):
             raise RunError(
                 f"Step {metrics['step']}: bitwise is set, but on the same weights the trainer's logprobs "
                 f"differ from the sampler's, by {metrics['quantization_gap']:.3g} a token. Give both the "

@@ -7,7 +7,10 @@ import torch
 
 from megatron_nvfp4 import InputError, RunError
 from megatron_nvfp4.numerics.bitwise import dense
+from megatron_nvfp4.rl.setup.config import load_run_config
+from megatron_nvfp4.rl.setup.preflight import prepare_run
 from megatron_nvfp4.sampler import bitwise
+from megatron_nvfp4.trainer.quantize import backends
 from tests.hosts.test_hosts import run
 from tests.support.models import config_of
 from tests.support.ranks import run_on_ranks
@@ -81,12 +84,63 @@ def test_one_more_rounding_in_the_sampler_brings_the_gap_back_and_stops_the_run(
         ("backend=te", "the te back end"),
         ("parallel.tensor=2", "parallel.tensor"),
         ("parallel.expert_tensor=2", "parallel.expert_tensor"),
+        ("bitwise=maybe", "Choose from: true, false, auto"),
     ],
 )
 def test_what_cannot_be_equal_is_refused_before_any_model_is_built(tmp_path, monkeypatch, setting, message):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(InputError, match=message):
         prepare(tmp_path, "bitwise=true", setting)
+
+
+@pytest.mark.parametrize("name", ["tiny", "qwen3-width", "granite-cpu"])
+def test_shipped_configs_with_the_built_in_sampler_choose_for_themselves(name):
+    assert load_run_config(name).bitwise == "auto"
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ("recipe=nvfp4-rl-no-per-token", "per-tensor activation scales"),
+        ("backend=te", "the te back end"),
+        ("parallel.tensor=2", "parallel.tensor"),
+        ("parallel.context=2", "parallel.context"),
+        ("engine.kind=sglang engine.urls=[http://127.0.0.1:1]", "only with bitwise=true"),
+    ],
+)
+def test_auto_is_off_for_a_setting_that_is_not_covered(tmp_path, monkeypatch, settings, reason):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    run = prepare(tmp_path, "bitwise=auto", *settings.split())
+    assert run.config.bitwise is run.bitwise is False and reason in run.why_not_bitwise
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "reason"),
+    [
+        ("mixtral", {}, "this model is mixtral"),
+        ("qwen3_moe", {"rope_parameters": {"rope_type": "linear", "factor": 2.0}}, "scaled rotary"),
+    ],
+)
+def test_auto_is_off_for_a_model_that_is_not_covered(tmp_path, family, changes, reason):
+    run = prepare(tmp_path / "run", *settings(tmp_path, family, "bitwise=auto", **changes))
+    assert not run.bitwise and reason in run.why_not_bitwise
+
+
+def test_auto_leaves_blackwell_its_te_back_end(tmp_path, monkeypatch):
+    monkeypatch.setattr(backends, "_obstacle", lambda *_: None)
+    monkeypatch.setenv("MEGATRON_NVFP4_BACKEND", "te")
+    assert "te back end" in prepare(tmp_path, "bitwise=auto").why_not_bitwise
+
+
+@long
+@pytest.mark.parametrize("first", ["AUTO", "false"])
+def test_auto_resumes_a_run_as_it_began_and_in_any_layout(tmp_path, monkeypatch, first):
+    train(tmp_path, f"bitwise={first}", "steps=1")
+    metrics = train(tmp_path, "bitwise=auto", resume=True)
+    assert (metrics[1]["logprob_gap"] == 0) == (first == "AUTO")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    stored = load_run_config(tmp_path / "run.yaml", ["parallel.tensor=2"])
+    assert not prepare_run(stored, tmp_path, resume=True).bitwise
 
 
 @long

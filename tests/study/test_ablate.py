@@ -203,3 +203,8 @@ def test_the_comparison_with_bf16(tmp_path, finals, verdict, difference, error):
     figures = summarize(planned, SpikeRule())["recipes"]["nvfp4-rl"]
     assert figures["against_bf16"] == verdict
     assert (figures["difference"], figures["difference_error"]) == pytest.approx((difference, error))
+
+
+@pytest.mark.parametrize(("written", "used"), [("auto", False), ("true", True)])
+def test_bitwise_mode_must_be_asked_for(tmp_path, written, used):
+    assert design(tmp_path, f"bitwise={written}").config.bitwise is used

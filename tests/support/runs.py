@@ -9,6 +9,7 @@ from megatron_nvfp4.tasks.rewards import register_reward
 
 SHORT = [
     "steps=2",
+    "bitwise=false",  # the path that every model and layout can take
     "sorting.warmup_steps=0",
     "rollout.prompts_per_step=2",
     "rollout.max_new_tokens=5",

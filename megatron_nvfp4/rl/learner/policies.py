@@ -30,7 +30,7 @@ _RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "r
 def unfilled_policy(run: Run, quiet: bool = False) -> list[Any]:
     chunks = _build(run)
     plan = NumberedPlan(run.plan, positions_per_layer=1)
-    apply_plan(chunks, plan, run.config.backend, run.config.allow_split_scales, quiet, run.config.bitwise)
+    apply_plan(chunks, plan, run.config.backend, run.config.allow_split_scales, quiet, run.bitwise)
     return chunks
 
 
@@ -44,7 +44,7 @@ def compiling_kernels(run: Run) -> AbstractContextManager[None]:
             (down.module, (down.rows, down.columns)),
         )
     ]
-    return compiling(linears, torch.float32 if run.config.bitwise else torch.bfloat16, current_device())
+    return compiling(linears, torch.float32 if run.bitwise else torch.bfloat16, current_device())
 
 
 def frozen_policy(run: Run, like: Passes) -> Passes:

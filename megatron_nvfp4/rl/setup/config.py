@@ -16,6 +16,9 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
     model_validator,
 )
 
@@ -195,6 +198,13 @@ class EngineSettings(Section):
     """Where the trainer keeps the packed copy that `delta` compares with."""
 
 
+def _switch(value: Any, parse: ValidatorFunctionWrapHandler) -> Any:
+    try:
+        return parse(value)
+    except ValidationError:
+        raise ValueError(f"{value!r} is not allowed. Choose from: true, false, auto.") from None
+
+
 class RunConfig(Section):
     version: FirstVersion = 1
     recipe: str
@@ -207,7 +217,8 @@ class RunConfig(Section):
     steps: PositiveInt = 20
     backend: Annotated[Literal["auto", "te", "triton", "reference"], AnyCase] = "auto"
     allow_split_scales: bool = False
-    bitwise: bool = False
+    bitwise: Annotated[bool | Literal["auto"], WrapValidator(_switch), AnyCase] = False
+    """`prepare_run` replaces `auto` by false where the mode does not apply."""
     recompute: bool = False
     data: Data = Data()
     scoring: Scoring = Scoring()

@@ -26,8 +26,8 @@ def check_layout(config: RunConfig, ranks: int) -> tuple[ModelShapes, PrecisionP
 
 
 def check_ranks(config: RunConfig, shapes: ModelShapes, plan: PrecisionPlan, ranks: int) -> None:
-    if config.bitwise:
-        _check_bitwise(config, shapes, plan)
+    if config.bitwise is True:
+        check_bitwise(config, shapes, plan)
     if problems := sharding_problems(plan, shapes, config.parallel):
         raise InputError("\n".join(f"parallel: {problem}" for problem in problems))
     config.parallel.require_ranks(ranks)
@@ -51,7 +51,7 @@ def _model_config(config: RunConfig) -> dict[str, Any]:
     return written | config.model_overrides
 
 
-def _check_bitwise(config: RunConfig, shapes: ModelShapes, plan: PrecisionPlan) -> None:
+def check_bitwise(config: RunConfig, shapes: ModelShapes, plan: PrecisionPlan) -> None:
     require_bitwise_family(shapes.model_type)
     require_bitwise_plan(plan, config.backend)
     for name in ("tensor", "context", "expert_tensor"):

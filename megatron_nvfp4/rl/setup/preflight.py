@@ -49,8 +49,9 @@ def prepare_run(
     reward = find_reward(config.reward or ("math" if prompts else "exact"))
     shapes, plan = check_layout(config, int(os.environ.get("WORLD_SIZE", "1")))
     own_checkpoint = folder.latest_checkpoint()
-    if own_checkpoint:
-        _check_resumable(config, folder)
+    earlier = load_run_config(folder.settings) if own_checkpoint else None
+    if own_checkpoint and earlier:
+        _check_resumable(config, earlier, folder)
         _check_same_model(own_checkpoint, shapes)
         if not change_recipe:
             refuse_other_recipe(own_checkpoint, plan)
@@ -58,11 +59,16 @@ def prepare_run(
     _check_memory(config, shapes, plan)
 
     from megatron_nvfp4.checkpoints.hugging_face import HuggingFaceSource  # imports torch
+    from megatron_nvfp4.rl.setup.bitwise import reason_against_bitwise
     from megatron_nvfp4.sampler.skeleton import transformers_config
 
     _check_megatron()
     hf_config = transformers_config(shapes)
     architecture = architecture_of(hf_config, shapes)
+    not_bitwise = None
+    if config.bitwise == "auto":
+        not_bitwise = reason_against_bitwise(config, shapes, plan, hf_config, earlier)
+        config = config.model_copy(update={"bitwise": False} if not_bitwise else {})
     files = model_folder(config.model)
     named_by_config = Path(config.model).expanduser().is_file()
     if not (has_weights(files) or named_by_config or own_checkpoint or megatron_checkpoint):
@@ -86,6 +92,7 @@ def prepare_run(
         reward=reward,
         folder=folder,
         resume=resume,
+        why_not_bitwise=not_bitwise,
         own_checkpoint=own_checkpoint,
         megatron_checkpoint=megatron_checkpoint,
         hf_weights=hf_weights,
@@ -112,8 +119,7 @@ def _check_engine(config: RunConfig) -> None:
         raise InputError("engine.urls names a server twice. List each once.")
 
 
-def _check_resumable(config: RunConfig, folder: RunFolder) -> None:
-    earlier = load_run_config(folder.settings)
+def _check_resumable(config: RunConfig, earlier: RunConfig, folder: RunFolder) -> None:
     for key in _FIXED_ON_RESUME:
         before, now = attrgetter(key)(earlier), attrgetter(key)(config)
         if before != now:

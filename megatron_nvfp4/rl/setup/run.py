@@ -29,12 +29,18 @@ class Run:
     reward: Reward
     folder: RunFolder
     resume: bool
+    why_not_bitwise: str | None = None
+    """Set if `bitwise: auto` left the mode off."""
     # Where the weights come from: the first of these that is set, or else at random.
     own_checkpoint: Path | None
     kept_weights: list[Any] | None = None
     """This rank's parameters, from an earlier model of the same layout."""
     megatron_checkpoint: Path | None
     hf_weights: "HuggingFaceSource | None"
+
+    @property
+    def bitwise(self) -> bool:
+        return self.config.bitwise is not False
 
     @property
     def remedy_for_no_signal(self) -> str:

@@ -111,6 +111,8 @@ def design_ablation(config: RunConfig, recipes: Sequence[str], seeds: int | None
     """An ablation in `out` keeps its recipes and seeds, and can gain more. Nothing else can change."""
     if config.engine.kind != "builtin":
         raise InputError("A server cannot change its recipe between runs. Set engine.kind=builtin.")
+    if config.bitwise == "auto":  # it would remove the mismatch of some recipes, and not that of others
+        config = config.model_copy(update={"bitwise": False})
     ranks, out = int(os.environ.get("WORLD_SIZE", "1")), out.absolute()
     earlier = _earlier_manifest(out)
     kept = [str(out / "recipes" / name / "recipe.yaml") for name in earlier.recipes] if earlier else []
