@@ -26,9 +26,9 @@ from megatron_nvfp4.trainer.ranks import free_memory, megatron_ranks
 PROMPT_TOKENS = 16
 
 
-def prompts_of(sequences, config):
+def prompts_of(sequences, config, tokens=PROMPT_TOKENS):
     draw = random.Random(0)
-    return [draw.sample(range(config["vocab_size"]), PROMPT_TOKENS) for _ in range(sequences)]
+    return [draw.sample(range(config["vocab_size"]), tokens) for _ in range(sequences)]
 
 
 def tokens_a_second(server, prompts, tokens):

@@ -50,3 +50,8 @@ def test_rollouts_are_compared_with_bf16(benchmark):
     output = benchmark("rollouts", "--sequences 4 --tokens 4 --long-tokens 100 --rounds 1")
     assert re.findall(r"(.+): [\d.]+ times BF16", output) == ["4 sequences", "responses of 100 tokens"]
     assert len(re.findall(r"distinct experts in a step: [2-4]\.", output)) == 2
+
+
+def test_sampling_is_compared_with_and_without_bitwise_mode(benchmark):
+    output = benchmark("bitwise_cost", "--sequences 2 --contexts 40 --tokens 32")
+    assert re.findall(r"(\w+), 2 prompts of 40 tokens: [\d.]+ s", output) == ["ordinary", "bitwise"]
