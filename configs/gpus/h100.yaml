@@ -10,14 +10,14 @@ assumptions:
   bf16_tflops: {value: 989, source: "aiconfigurator, h100_sxm.yaml"}
   matmul_efficiency:
     value: 0.55
-    source: "Measured on an H100 with release 0.1.0, a guess elsewhere: the BF16 expert block at 32,768 tokens (benchmarks/expert_block.py)"
+    source: "Measured on an H100, a guess elsewhere: the BF16 expert block at 32,768 tokens (benchmarks/expert_block.py)"
   memory_efficiency: {value: 0.8, source: "aiconfigurator's empirical factor, the same for all its GPUs used here"}
   nvfp4_read_efficiency:
-    value: 0.75
-    source: "Measured on an H100 with release 0.1.0, a guess elsewhere: speed-up at 64 tokens over the ratio of bytes (benchmarks/expert_block.py)"
+    value: 0.83
+    source: "Measured on an H100, a guess elsewhere: speed-up at 64 tokens over the ratio of bytes (benchmarks/expert_block.py)"
   mxfp8_read_efficiency:
-    value: 0.99
-    source: "Measured on an H100 with release 0.1.0, a guess elsewhere: speed-up at 64 tokens over the ratio of bytes (benchmarks/expert_block.py)"
+    value: 0.98
+    source: "Measured on an H100, a guess elsewhere: speed-up at 64 tokens over the ratio of bytes (benchmarks/expert_block.py)"
   layer_microseconds:
     value: 50
     source: "A guess: twice what the BF16 expert block takes at one token beyond its reads (benchmarks/expert_block.py)"
@@ -26,11 +26,11 @@ assumptions:
     value: 0.12
     source: "A guess from Megatron-Bridge's performance summary, 25.11: Qwen3-30B-A3B pretrains at 121 TFLOP/s in FP8"
   nvfp4_training_overhead:
-    value: 0.21
-    source: "Measured on an H100 with release 0.1.0, a guess elsewhere: the expert block at 32,768 tokens (benchmarks/expert_block.py)"
+    value: 0.19
+    source: "Measured on an H100, a guess elsewhere: the expert block at 32,768 tokens (benchmarks/expert_block.py)"
   mxfp8_training_overhead:
-    value: 0.16
-    source: "Measured on an H100 with release 0.1.0, a guess elsewhere: the expert block at 32,768 tokens (benchmarks/expert_block.py)"
+    value: 0.15
+    source: "Measured on an H100, a guess elsewhere: the expert block at 32,768 tokens (benchmarks/expert_block.py)"
   backward_cost: {value: 2, source: "Arithmetic: two products for each one of the forward pass"}
   trainer_bytes_per_parameter:
     value: 18
