@@ -117,6 +117,13 @@ def test_mismatch_is_measured_where_it_can_be_and_extrapolated_beyond(simulate, 
     assert (code, result["best"]["max_staleness"]) == (0, 1)
 
 
+def test_a_mismatch_from_bitwise_mode_is_named_as_such(simulate):
+    write_run("exact", [STEP | {"kl": 0, "logprob_gap": 0}] * 3, "bitwise: auto")
+    assert "exact ran in bitwise mode" in simulate("--mismatch-from exact")[1]
+    _, result = simulate("--mismatch-from exact --mismatch-from fresh --json")
+    assert result["calibration"]["bitwise_runs"] == ["exact"]
+
+
 def test_what_was_not_measured_never_meets_a_threshold(simulate):
     code, text = simulate("--set mismatch.threshold=9")
     assert code == 1 and "Mismatch is unknown" in text

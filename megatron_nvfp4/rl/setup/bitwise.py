@@ -15,7 +15,7 @@ def reason_against_bitwise(
 ) -> str | None:
     """`earlier` is the config of the run that this one resumes."""
     if earlier and not earlier.bitwise:
-        return "The run was saved without it."
+        return "The run was saved without it. To turn it on, set bitwise=true."
     if config.engine.kind != "builtin":
         return "A server is used in that mode only with bitwise=true."
     try:

@@ -31,6 +31,7 @@ class Evidence:
 
     metric: Metric
     files: list[str] = field(default_factory=list)
+    bitwise_files: list[str] = field(default_factory=list)
     quantization: list[float] = field(default_factory=list)
     totals: dict[int, list[float]] = field(default_factory=lambda: defaultdict(list))
     """By staleness, above 0."""
@@ -55,6 +56,8 @@ class Evidence:
 
     def add_run(self, run: MeasuredRun) -> None:
         self.files.append(str(run.path))
+        if run.config.bitwise:
+            self.bitwise_files.append(str(run.path))
         for step in run.steps:
             total = step.kl if self.metric == "kl" else step.logprob_gap
             fresh = getattr(step, f"quantization_{self.metric}") if step.staleness else total

@@ -20,6 +20,7 @@ def as_json(sweep: Sweep) -> dict[str, Any]:
             "times_from": sweep.run and str(sweep.run.path),
             "scales": sweep.scales and sweep.scales._asdict(),
             "mismatch_from": {name: evidence.files for name, evidence in sweep.evidence.items()},
+            "bitwise_runs": _bitwise_runs(sweep),
         },
         "best": sweep.best and _record(sweep.best),
         "estimates": [_record(estimate) for estimate in sweep.estimates],
@@ -92,6 +93,11 @@ def remarks(sweep: Sweep, most: int) -> list[str]:
         )
     if "lower_bound" in bases:
         lines.append("What staleness adds to mismatch is unknown: give --mismatch-from an asynchronous run.")
+    lines += [
+        f"{file} ran in bitwise mode, so its mismatch holds only for a job in that mode. For any other, "
+        "measure a run with bitwise=false."
+        for file in _bitwise_runs(sweep)
+    ]
     if sweep.best:
         lines.append(f"Best estimate: {describe(sweep.best)}.")
     elif sweep.estimates:
@@ -100,6 +106,10 @@ def remarks(sweep: Sweep, most: int) -> list[str]:
     else:
         lines.append("Nothing fits in memory. Use more nodes, or larger GPUs.")
     return lines
+
+
+def _bitwise_runs(sweep: Sweep) -> list[str]:
+    return sorted({file for evidence in sweep.evidence.values() for file in evidence.bitwise_files})
 
 
 def describe(estimate: Estimate) -> str:
