@@ -36,35 +36,37 @@ def test_the_demo_learns(tmp_path, seed):
 
 
 @pytest.mark.slow
-def test_granite_takes_two_steps_within_20_gb(tmp_path):
+def test_granite_takes_two_steps_with_no_gap_within_20_gb(tmp_path):
     metrics, _ = command(tmp_path, "granite-cpu")
     print(*metrics, sep="\n")
     assert [line["grad_norm"] > 0 for line in metrics] == [True, True]
+    assert [(line["logprob_gap"], line["kl"]) for line in metrics] == [(0.0, 0.0)] * 2
     assert resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 < 20e9  # the save included
 
 
 @pytest.mark.slow
-def test_granite_has_no_gap_in_bitwise_mode(tmp_path):
-    metrics, _ = command(tmp_path, "granite-cpu", "--set", "bitwise=true", "--set", "checkpoints.save=false")
+def test_granite_has_a_gap_outside_bitwise_mode(tmp_path):
+    metrics, _ = command(tmp_path, "granite-cpu", "--set", "bitwise=false", "--set", "checkpoints.save=false")
     print(*metrics, sep="\n")
-    assert [(line["logprob_gap"], line["kl"]) for line in metrics] == [(0.0, 0.0)] * 2
-    assert metrics[0]["grad_norm"] > 0  # so the second step had other weights
+    assert [0 < line["logprob_gap"] < 0.4 for line in metrics] == [True, True]
 
 
+# On these prompts, one more rounding moves the trainer's own logprobs by up to 0.4 under 4-bit activations.
+# That would hide a fault, so the ordinary path is checked without them.
 @pytest.mark.slow
-@pytest.mark.parametrize("bitwise", [False, True])
-def test_granite_takes_steps_on_parquet_in_dapo_s_layout_with_evaluation(tmp_path, bitwise):
+@pytest.mark.parametrize(("recipe", "bitwise", "most"), [("nvfp4-rl", True, 0), ("nvfp4-w4a16", False, 0.1)])
+def test_granite_takes_steps_on_parquet_in_dapo_s_layout_with_evaluation(tmp_path, recipe, bitwise, most):
     training = write_parquet(tmp_path / "train.parquet", dapo_rows(16)[1::2])
     held_out = write_parquet(tmp_path / "test.parquet", dapo_rows(16)[::2])
     settings = [f"evaluation.prompts={held_out}", "evaluation.every=1", "evaluation.samples_per_prompt=2"]
     settings += [
         "checkpoints.save=false",
         "optimizer.micro_batch_tokens=512",
-        f"bitwise={str(bitwise).lower()}",
+        f"bitwise={bitwise}",
+        f"recipe={recipe}",
     ]
     loop.train(prepare_run(load_run_config("granite-cpu", settings, prompts=str(training)), tmp_path / "run"))
     metrics = metrics_in(tmp_path / "run")
     print(*metrics, (tmp_path / "run/transcripts.jsonl").read_text(), sep="\n")
-    assert len(metrics) == 2 and all(line["logprob_gap"] < 0.4 for line in metrics)
-    assert not bitwise or [line["logprob_gap"] for line in metrics] == [0.0, 0.0]
+    assert len(metrics) == 2 and all(line["logprob_gap"] <= most for line in metrics)
     assert all(any(line[name] for line in metrics) for name in ("grad_norm", "eval_reward"))
