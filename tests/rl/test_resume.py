@@ -5,6 +5,7 @@ import os
 import resource
 import shutil
 import signal
+from contextlib import ExitStack
 from pathlib import Path
 from unittest.mock import patch
 
@@ -209,6 +210,14 @@ def test_a_resumed_run_drops_the_engines_old_weights(unbroken, tmp_path):
 def test_a_loaded_policy_is_not_warmed_up_again(unbroken, tmp_path):
     warm = "sorting.warmup_steps=5"
     assert prepare(tmp_path, warm).warms_up and not prepare(tmp_path, warm, f"load={unbroken}").warms_up
+
+
+def test_a_lock_that_outlives_its_run_for_a_moment_is_waited_for(tmp_path):
+    folder = prepare(tmp_path).folder
+    with ExitStack() as dying, patch("time.sleep", side_effect=lambda _: dying.close()) as sleep:
+        dying.enter_context(folder.locked())
+        with folder.locked():
+            sleep.assert_called_once()
 
 
 def test_a_second_run_in_a_folder_never_reaches_the_engines(tmp_path, monkeypatch):

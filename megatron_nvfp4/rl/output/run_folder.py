@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
@@ -19,6 +20,8 @@ from megatron_nvfp4.recipe import Recipe
 from megatron_nvfp4.rl.output.checkpoint_folder import CheckpointFolder
 from megatron_nvfp4.rl.output.step_lines import append_lines, read_lines, set_aside_after
 from megatron_nvfp4.rl.setup.config import RunConfig
+
+_LOCK_PATIENCE_SECONDS = 3
 
 
 def folder_name(recipe: Recipe) -> str:
@@ -74,9 +77,11 @@ class RunFolder:
         is_new = not self.path.exists()
         self.path.mkdir(parents=True, exist_ok=True)
         handle = os.open(self.path, os.O_RDONLY)
-        if not try_lock(handle):
+        try:
+            self._wait_for_lock(handle)
+        except BaseException:
             os.close(handle)
-            raise InputError(f"Another run is writing to {self.path}. Stop it, or give --out a new folder.")
+            raise
         try:
             yield
         finally:
@@ -84,6 +89,16 @@ class RunFolder:
                 with suppress(OSError):
                     self.path.rmdir()  # only if nothing was written
             os.close(handle)
+
+    def _wait_for_lock(self, handle: int) -> None:
+        """A killed run's forked processes share its lock, and take a moment to end."""
+        deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS
+        while not try_lock(handle):
+            if time.monotonic() > deadline:
+                raise InputError(
+                    f"Another run is writing to {self.path}. Stop it, or give --out a new folder."
+                )
+            time.sleep(0.05)
 
     def begin(self, config: RunConfig, recipe: Recipe, steps_done: int) -> None:
         set_aside_after(self.metrics, steps_done)  # first, so that run.yaml never stands alone
