@@ -40,7 +40,9 @@ def column(metrics, name):
 @pytest.mark.long
 def test_staleness_is_bounded_and_told_from_quantization(tmp_path, bound, interval, staleness, versions):
     # Steps this large keep every stale gap far above its bound, however the CPU rounds.
-    metrics = train(tmp_path, *FAST, "optimizer.lr=2e-2", *stale(bound, interval), f"steps={len(versions)}")
+    # On shorter responses, the two sides' attention can round alike and leave no gap at all.
+    settings = "optimizer.lr=2e-2", "rollout.max_new_tokens=16", f"steps={len(versions)}"
+    metrics = train(tmp_path, *FAST, *stale(bound, interval), *settings)
     assert (column(metrics, "staleness"), column(metrics, "weight_version")) == (staleness, versions)
     assert [bool(sent) for sent in column(metrics, "sync_bytes")] == [
         step % interval == 0 for step in range(len(versions))

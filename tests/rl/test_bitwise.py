@@ -136,7 +136,7 @@ def test_auto_leaves_blackwell_its_te_back_end(tmp_path, monkeypatch):
 @pytest.mark.parametrize("first", ["AUTO", "false"])
 def test_auto_resumes_a_run_as_it_began_and_in_any_layout(tmp_path, monkeypatch, first):
     train(tmp_path, f"bitwise={first}", "steps=1")
-    metrics = train(tmp_path, "bitwise=auto", resume=True)
+    metrics = train(tmp_path, "bitwise=auto", "rollout.max_new_tokens=16", resume=True)
     assert (metrics[1]["logprob_gap"] == 0) == (first == "AUTO")
     monkeypatch.setenv("WORLD_SIZE", "2")
     stored = load_run_config(tmp_path / "run.yaml", ["parallel.tensor=2"])
