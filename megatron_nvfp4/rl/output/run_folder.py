@@ -5,7 +5,7 @@ import os
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
 from itertools import count
 from pathlib import Path
@@ -77,18 +77,16 @@ class RunFolder:
         is_new = not self.path.exists()
         self.path.mkdir(parents=True, exist_ok=True)
         handle = os.open(self.path, os.O_RDONLY)
-        try:
+        with ExitStack() as leaving:
+            leaving.callback(os.close, handle)
             self._wait_for_lock(handle)
-        except BaseException:
-            os.close(handle)
-            raise
-        try:
-            yield
-        finally:
             if is_new:
-                with suppress(OSError):
-                    self.path.rmdir()  # only if nothing was written
-            os.close(handle)
+                leaving.callback(self._remove_if_empty)
+            yield
+
+    def _remove_if_empty(self) -> None:
+        with suppress(OSError):
+            self.path.rmdir()
 
     def _wait_for_lock(self, handle: int) -> None:
         """A killed run's forked processes share its lock, and take a moment to end."""

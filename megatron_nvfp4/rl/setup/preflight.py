@@ -48,9 +48,9 @@ def prepare_run(
     prompts, held_out_prompts = config.read_prompts(), config.read_held_out_prompts()
     reward = find_reward(config.reward or ("math" if prompts else "exact"))
     shapes, plan = check_layout(config, int(os.environ.get("WORLD_SIZE", "1")))
-    own_checkpoint = folder.latest_checkpoint()
-    earlier = load_run_config(folder.settings) if own_checkpoint else None
-    if own_checkpoint and earlier:
+    own_checkpoint, earlier = folder.latest_checkpoint(), None
+    if own_checkpoint:
+        earlier = load_run_config(folder.settings)
         _check_resumable(config, earlier, folder)
         _check_same_model(own_checkpoint, shapes)
         if not change_recipe:
@@ -68,7 +68,8 @@ def prepare_run(
     not_bitwise = None
     if config.bitwise == "auto":
         not_bitwise = reason_against_bitwise(config, shapes, plan, hf_config, earlier)
-        config = config.model_copy(update={"bitwise": False} if not_bitwise else {})
+    if not_bitwise:
+        config = config.model_copy(update={"bitwise": False})
     files = model_folder(config.model)
     named_by_config = Path(config.model).expanduser().is_file()
     if not (has_weights(files) or named_by_config or own_checkpoint or megatron_checkpoint):
