@@ -8,6 +8,17 @@ class InputError(ValueError):
     """Something the user supplied is wrong. The message names the cause and the remedy; exit 2."""
 
 
+class Refusal(InputError):
+    """With its two sentences apart, for a caller that has a remedy of its own. Neither has a full stop."""
+
+    def __init__(self, cause: str, remedy: str) -> None:
+        super().__init__(cause, remedy)
+        self.cause, self.remedy = cause, remedy
+
+    def __str__(self) -> str:
+        return f"{self.cause}. {self.remedy}."
+
+
 class Damaged(InputError):
     """A checkpoint does not hold what was saved."""
 

@@ -1,8 +1,9 @@
-"""The block-scaled number formats, and the formats that one linear layer computes in."""
+"""The block-scaled number formats, and those of one linear layer and of one layer's KV cache."""
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from itertools import accumulate, pairwise
+from typing import ClassVar, Literal, NamedTuple
 
 from megatron_nvfp4.errors import InputError
 
@@ -119,3 +120,43 @@ class LinearNumerics:
             raise InputError("Weights have one outer scale a matrix; use scaling='per_tensor'.")
         if isinstance(self.activations, NVFP4) and self.activations.block != "1x16":
             raise InputError("Activations are quantized row by row; use block='1x16'.")
+
+
+class CacheFields(NamedTuple):
+    """Where a key, or a value, lies in a row of the cache. A field that its format lacks is empty."""
+
+    codes: slice
+    amax: slice
+    scales: slice
+
+
+@dataclass(frozen=True)
+class CacheFormat:
+    """How one layer stores a token: a row of bytes for each head, with its key and its value. None is BF16.
+
+    A row has the codes of both, then their float32 amaxes, then their block scales, and is filled up to a
+    multiple of 16 bytes. So a kernel finds all that it needs of a token in one run of aligned memory.
+    """
+
+    keys: Format | None
+    values: Format | None
+
+    @staticmethod
+    def padded(width: int) -> int:
+        """The columns stored for a head: a power of two, which the keys' rotation needs, in whole blocks."""
+        return max(MXFP8.block_size, 1 << (width - 1).bit_length())
+
+    def fields(self, width: int) -> tuple[CacheFields, CacheFields]:
+        """Of the key, and of the value."""
+        columns, both = self.padded(width), (self.keys, self.values)
+        sizes = [columns // fmt.codes_per_byte if fmt else 2 * columns for fmt in both]
+        sizes += [4 if fmt and fmt.has_outer_scale else 0 for fmt in both]
+        sizes += [columns // fmt.block_size if fmt else 0 for fmt in both]
+        places = [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
+        return CacheFields(*places[0::2]), CacheFields(*places[1::2])
+
+    def row_bytes(self, width: int) -> int:
+        return -(-self.fields(width)[1].scales.stop // 16) * 16
+
+    def __str__(self) -> str:
+        return f"keys in {self.keys or 'BF16'} and values in {self.values or 'BF16'}"

@@ -10,7 +10,7 @@ WEIGHT_FILES = tuple(
     for suffix in ("safetensors", "bin", "pt", "pth", "ckpt", "distcp", "gguf", "h5", "msgpack", "onnx*")
 )
 HUB_PREFIX = "hf://datasets/"
-_WANTED = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
+_WANTED = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
 
 
 def model_folder(model: str) -> Path:
@@ -47,6 +47,11 @@ def cached_folder(hub_id: str) -> Path | None:
     except ValueError:  # a path that is gone
         return None
     return Path(cached).parent if isinstance(cached, str) else None
+
+
+def local_model_folder(model: str) -> Path | None:
+    """None for a model on the hub, and for a path that is gone."""
+    return model_folder(model) if Path(model).expanduser().exists() else None
 
 
 def has_weights(folder: Path) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -60,3 +61,24 @@ def open_tensor_file(path: Path, framework: str) -> Any:
         return safe_open(path, framework)
     except (OSError, SafetensorError) as error:
         raise InputError(f"{path} is truncated or damaged: {error}. Download it again.") from None
+
+
+def list_tensors(
+    folder: Path, header: Callable[[Path], dict[str, FileTensor]] = read_header
+) -> dict[str, FileTensor]:
+    """Those that transformers would load."""
+    single, index = folder / "model.safetensors", folder / INDEX
+    if not index.exists() or single.is_file():
+        return header(single)  # as in transformers: saving a smaller model may leave the index behind
+    places = read_index(folder)
+    headers: dict[str, dict[str, FileTensor]] = {}
+    for name, file in places.items():
+        if file not in headers:
+            if not (folder / file).is_file():
+                raise InputError(f"{folder / file}, which holds {name}, is missing. Download it again.")
+            headers[file] = header(folder / file)
+        if name not in headers[file]:
+            raise InputError(
+                f"{folder / file} lacks {name}, which the index places there. Download both again."
+            )
+    return {name: headers[file][name] for name, file in places.items()}

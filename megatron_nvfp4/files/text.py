@@ -2,6 +2,9 @@
 
 import io
 import json
+import lzma
+import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +13,17 @@ from megatron_nvfp4.errors import InputError
 MAX_JSON_BYTES = 64 * 2**20
 
 
-def read_text(path: Path, max_bytes: int) -> str:
-    """The file's text, without a byte-order mark and with Unix line ends."""
+def read_text(path: Path, max_bytes: int, opener: Callable[..., Any] = open) -> str:
+    """The file's text, without a byte-order mark and with Unix line ends. `opener` may unpack it."""
     try:
-        with path.open("rb") as file:
+        with opener(path, "rb") as file:
             raw = bytearray()  # in pieces, since `read` would reserve the whole limit first
             while len(raw) <= max_bytes and (piece := file.read(2**16)):
                 raw += piece
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        if cause := getattr(error, "strerror", None):
+            raise InputError(f"Cannot read {path}: {cause}. Check the path.") from None
+        raise InputError(f"Cannot unpack {path}: {error}. Download or write it again.") from None
     except ValueError:
         raise InputError(f"{str(path)!r} holds a character that no path can. Correct it.") from None
     if len(raw) > max_bytes:

@@ -1,5 +1,6 @@
 """Translates a model's config into Megatron's terms, by the `training` section of its family."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,8 +44,16 @@ def architecture_of(config: Any, shapes: ModelShapes | None = None) -> Architect
 
 
 def require_trainable(shapes: ModelShapes, completed: dict[str, Any] | None = None) -> None:
-    """Without the config as transformers `completed` it, this passes over what rests on a default."""
     require_command("train", shapes.model_type, shapes.family)
+    for setting in untrained_settings(shapes, completed):
+        raise InputError(
+            f"The model's config has {setting}, which `train` does not reproduce. "
+            "Use a model without it, or your own Megatron script through `run`."
+        )
+
+
+def untrained_settings(shapes: ModelShapes, completed: dict[str, Any] | None = None) -> Iterator[str]:
+    """Without the config as transformers `completed` it, this passes over what rests on a default."""
     written = shapes.text_config
     rope = written.get("rope_parameters") or written.get("rope_scaling")
     rope = {"rope_type": rope.get("type")} | rope if isinstance(rope, dict) else {}
@@ -57,10 +66,7 @@ def require_trainable(shapes: ModelShapes, completed: dict[str, Any] | None = No
                 raise
             continue
         if present:
-            raise InputError(
-                f"The model's config has {setting}, which `train` does not reproduce. "
-                "Use a model without it, or your own Megatron script through `run`."
-            )
+            yield setting
 
 
 def check_parallelism(shapes: ModelShapes, parallel: Parallelism) -> None:

@@ -1,16 +1,21 @@
 """Estimates a trainer's peak memory on one GPU, from a model's shapes alone."""
 
 import math
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 from megatron_nvfp4.models.parallelism import Parallelism
-from megatron_nvfp4.models.planning import footprint, precision_of
+from megatron_nvfp4.models.planning import cache_bytes, footprint, precision_of
 from megatron_nvfp4.models.shapes import Linear, ModelShapes
 from megatron_nvfp4.recipe import PrecisionPlan
 
 LOGITS_AT_ONCE = 2**25
 _BYTES_FOR_A_LOGIT = 10
+_WORKSPACE_BYTES = 64 * 2**20  # cuBLAS has one for the forward pass and one for the backward pass
+# What NCCL holds for the group with one rank of an engine.
+COMMUNICATOR_BYTES = 128 * 2**20
+# The rest goes to CUDA's context, NCCL's buffers and gaps between allocations.
+USABLE_SHARE = 0.92
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,12 +26,22 @@ class Workload:
     """Of one microbatch, before tensor and context ranks divide it."""
     recompute: bool
     adam: bool = True
+    fused_adam: bool = False
+    """TransformerEngine's. PyTorch's makes a float32 copy of one moment during its step."""
     distributed_optimizer: bool = True
+    offloads_optimizer: bool = False
     trainable_layers: frozenset[int] | None = None
     frozen_copies: int = 0
     sync_bytes: int = 0
+    bucket_bytes: int = 0
+    """Of a sync to servers."""
     keeps_base: bool = False
-    """Whether the sync keeps the last update's bytes, to find what has changed."""
+    """Whether the sync keeps the last update's bytes on the GPU, to find what has changed."""
+    base_on_host: bool = False
+    """Whether it keeps them on the host, at least for a while."""
+    sleeping_engine_bytes: int = 0
+    engine_ranks: int = 0
+    """Those on other GPUs that this rank sends to."""
     sampled_tokens: int = 0
     """That a sampler on the same GPU keeps at once. With 0 there is none."""
     samples_while_training: bool = False
@@ -41,14 +56,39 @@ class Memory:
     optimizer: int
     sampler_and_sync: int
     working: int
-    """The most that sampling, a backward pass or the optimizer's step adds for a while."""
+    """The most that sampling, a backward pass, the optimizer's step or a sync adds for a while."""
+    transport: int
+    """NCCL's buffers for the engines, which lie outside PyTorch's allocator."""
+
+    sleeping_engine: int
+    """What a server on the same GPU keeps while the trainer works."""
+    host: int
+    """Not on the GPU: what this rank keeps in host memory."""
+
+    @property
+    def parts(self) -> dict[str, int]:
+        return {name: size for name, size in vars(self).items() if name != "host"}
 
     @property
     def total(self) -> int:
-        return sum(astuple(self))
+        return sum(self.parts.values())
+
+    @property
+    def state(self) -> int:
+        return self.weights + self.gradients + self.optimizer
+
+    @property
+    def allocated(self) -> int:
+        """By PyTorch, in the trainer's process."""
+        return self.state + self.sampler_and_sync + self.working
+
+    @property
+    def while_servers_sample(self) -> int:
+        """What the trainer keeps when it has handed its GPU to a server."""
+        return self.weights + self.optimizer + self.transport + _WORKSPACE_BYTES
 
     def __str__(self) -> str:
-        parts = (f"{name.replace('_', ' ')} {size / 2**30:,.1f}" for name, size in vars(self).items() if size)
+        parts = (f"{name.replace('_', ' ')} {size / 2**30:,.1f}" for name, size in self.parts.items() if size)
         return f"{self.total / 2**30:,.1f} GiB ({', '.join(parts)})"
 
 
@@ -77,7 +117,7 @@ class MemoryModel:
         self._packed_model = footprint(plan, shapes).packed_bytes
         # The inputs and outputs of a layer's two norms.
         self._layers = [_Layer(saved=8 * self._hidden) for _ in shapes.layer_names]
-        self._cache_per_token = 0
+        self._cache_per_token = cache_bytes(plan, shapes)
         for linear in shapes.linears:
             if linear.layer is not None and not linear.mtp:
                 self._add(self._layers[linear.layer], linear, plan)
@@ -101,8 +141,6 @@ class MemoryModel:
         else:
             layer.dense += linear.parameters
             layer.packed_dense += packed
-        if linear.name.endswith((".k_proj", ".v_proj", ".kv_a_proj_with_mqa")):
-            self._cache_per_token += 2 * linear.rows
         if module.endswith(".fc2"):
             # For the whole MLP: both inputs, which may be quantized, and the gate's and up's outputs.
             rows = self._chosen if linear.routed else 1
@@ -136,16 +174,25 @@ class MemoryModel:
         backward = self._backward(work, stage, numbers)
         base = (sum(layer.served for layer in layers) + 2 * tables * table) * parallel.pipeline // work.ranks
         cache = work.sampled_tokens * self._cache_per_token
-        # Without TransformerEngine's fused Adam, PyTorch's makes a float32 copy of one moment.
-        training = max(backward, 4 * optimized * work.adam)
+        on_gpu = 0 if work.offloads_optimizer else optimized
+        training = max(backward, 4 * on_gpu * (work.adam and not work.fused_adam))
+        staging = min(work.sync_bytes, self._packed_model)
+        # A bucket exists packed and as a message, and so does the one before it while that travels.
+        training = max(training, 2 * min(2 * work.bucket_bytes, base) - staging)
+        # The host also gets the gradients. At the start, Megatron copies the weights there before it shards.
+        offloaded = max(16 * optimized, 4 * (dense + routed + optimized)) * work.offloads_optimizer
         return Memory(
             weights=round(2 * held * (1 + work.frozen_copies)),
             gradients=round(4 * (dense + routed)),
-            optimizer=round((12 if work.adam else 4) * optimized),
+            optimizer=round((12 if work.adam else 4) * on_gpu),
             sampler_and_sync=self._packed_model * bool(work.sampled_tokens)
-            + min(work.sync_bytes, self._packed_model)
+            + staging
             + base * work.keeps_base,
-            working=round(training + cache if work.samples_while_training else max(training, cache)),
+            working=_WORKSPACE_BYTES
+            + round(training + cache if work.samples_while_training else max(training, cache)),
+            transport=work.engine_ranks * COMMUNICATOR_BYTES,
+            sleeping_engine=work.sleeping_engine_bytes,
+            host=round(offloaded + base * work.base_on_host),
         )
 
     def _backward(self, work: Workload, stage: int, numbers: range) -> float:
@@ -169,7 +216,8 @@ class MemoryModel:
             for layer in layers or [_Layer()]
         )
         if stage == parallel.pipeline - 1:
-            head = 2 * self._vocabulary * self._hidden / parallel.tensor + _BYTES_FOR_A_LOGIT * LOGITS_AT_ONCE
+            logits = min(LOGITS_AT_ONCE, work.tokens * self._vocabulary / parallel.context)
+            head = 2 * self._vocabulary * self._hidden / parallel.tensor + _BYTES_FOR_A_LOGIT * logits
             peak = max(peak, head + 12 * self._hidden * tokens * parallel.tensor)
         return packed + tokens * saved * in_flight + peak
 

@@ -4,7 +4,7 @@ import math
 
 from pydantic import BaseModel, ConfigDict, PositiveInt
 
-from megatron_nvfp4.errors import InputError
+from megatron_nvfp4.errors import Refusal
 
 
 class Parallelism(BaseModel):
@@ -41,7 +41,7 @@ class Parallelism(BaseModel):
         }
         for name, size in splits.items():
             if ranks % size:
-                raise InputError(
-                    f"parallel: {name} is {size}, which does not divide the {ranks} rank(s) of this job. "
-                    f"Lower it, or start a multiple of {size} ranks with torchrun."
+                raise Refusal(
+                    f"parallel: {name} is {size}, which does not divide the {ranks} rank(s) of this job",
+                    f"Lower it, or start a multiple of {size} ranks with torchrun",
                 )

@@ -60,6 +60,25 @@ def footprint(plan: PrecisionPlan, shapes: ModelShapes) -> Footprint:
     return Footprint(total, quantized, 2 * total + more, 2 * (total - quantized) + packed + more)
 
 
+def cache_bytes(plan: PrecisionPlan | None, shapes: ModelShapes) -> int:
+    """What the KV cache holds for one token, over all layers. Without a plan, in BF16."""
+    total = 0
+    for linear in shapes.linears:
+        if linear.mtp or linear.layer is None:
+            continue
+        fmt = plan.cache_formats.get(linear.layer) if plan else None
+        if fmt and linear.name.endswith(".k_proj"):
+            width = head_width(shapes)
+            total += linear.rows // width * fmt.row_bytes(width)
+        elif linear.name.endswith((".kv_a_proj_with_mqa", *(() if fmt else (".k_proj", ".v_proj")))):
+            total += 2 * linear.rows
+    return total
+
+
+def head_width(shapes: ModelShapes) -> int:
+    return shapes.formulas().count("head_size")
+
+
 def sharding_problems(plan: PrecisionPlan, shapes: ModelShapes, parallelism: Parallelism) -> list[str]:
     """Why this layout cannot keep every block of the plan whole; empty if it can."""
     problems = {}
@@ -67,11 +86,18 @@ def sharding_problems(plan: PrecisionPlan, shapes: ModelShapes, parallelism: Par
         problems["experts"] = f"{shapes.experts} experts do not divide among {parallelism.expert} ranks."
     if parallelism.pipeline > len(shapes.layer_names):
         problems["layers"] = f"{len(shapes.layer_names)} layers cannot fill {parallelism.pipeline} stages."
+    cuts = [f"{cut}. Split it over fewer ranks." for cut in cut_blocks(plan, shapes, parallelism)]
+    return [*problems.values(), *cuts]
+
+
+def cut_blocks(plan: PrecisionPlan, shapes: ModelShapes, parallelism: Parallelism) -> list[str]:
+    """A sentence for each module of which this layout would cut a block in two."""
+    cuts = {}
     for linear, precision in quantized_linears(plan, shapes):
         ranks = parallelism.expert_tensor if linear.routed else parallelism.tensor
         if cut := _cut_block(linear, precision, ranks):
-            problems[str(linear.module)] = f"{linear.module}: {cut}. Split it over fewer ranks."
-    return list(problems.values())
+            cuts[linear.module] = f"{linear.module}: {cut}"
+    return list(cuts.values())
 
 
 def sharding_cautions(plan: PrecisionPlan, parallelism: Parallelism) -> list[str]:

@@ -6,6 +6,7 @@ from typing import Any
 import yaml
 
 from megatron_nvfp4.recipe.layer_selection import LayerSelection
+from megatron_nvfp4.recipe.layout import CACHE
 from megatron_nvfp4.recipe.precision import Precision
 from megatron_nvfp4.recipe.schema import RECIPE_VERSION
 
@@ -40,6 +41,16 @@ class Recipe:
     description: str = ""
     precisions: tuple[Precision, ...] = ()
     rules: tuple[Rule, ...] = ()
+
+    @property
+    def linear_precisions(self) -> list[Precision]:
+        """Those that a rule gives to some linear, and not to the KV cache alone."""
+        used = {
+            rule.precision
+            for rule in self.rules
+            if rule.modules is None or not all(name.startswith(CACHE) for name in rule.modules)
+        }
+        return [precision for precision in self.precisions if precision in used]
 
     def to_yaml(self) -> str:
         """A file that extends nothing, relies on no default, and loads back to an equal recipe."""

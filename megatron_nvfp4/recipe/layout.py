@@ -11,6 +11,9 @@ MODULE_GROUPS = {
     "routed_experts": ("routed_experts.fc1", "routed_experts.fc2"),
 }
 LEAF_MODULES = tuple(leaf for leaves in MODULE_GROUPS.values() for leaf in leaves)
+# These are no linears. Only a rule that names them selects them, and a layout does not list them.
+CACHE = "kv_cache"
+CACHE_PARTS = ("kv_cache.keys", "kv_cache.values")
 
 
 class Site(NamedTuple):
@@ -37,6 +40,10 @@ class ModelLayout:
     def sites(self) -> Iterator[Site]:
         yield from self.sites_in(range(len(self.layers)), mtp=False)
         yield from self.sites_in(range(len(self.mtp_layers)), mtp=True)
+
+    def cache_sites(self, layers: Iterable[int]) -> Iterator[Site]:
+        attending = (index for index in layers if "attention.qkv" in self.layers[index])
+        return (Site(index, part) for index in attending for part in CACHE_PARTS)
 
     def sites_in(self, layers: Iterable[int], *, mtp: bool) -> Iterator[Site]:
         stack = self.mtp_layers if mtp else self.layers

@@ -2,13 +2,16 @@
 
 import inspect
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from megatron_nvfp4.errors import InputError
+from megatron_nvfp4.formats import CacheFormat
 from megatron_nvfp4.recipe.definition import Recipe, Rule
-from megatron_nvfp4.recipe.layer_selection import format_layers
-from megatron_nvfp4.recipe.layout import ModelLayout, Site
+from megatron_nvfp4.recipe.layer_selection import LayerSelection, format_layers
+from megatron_nvfp4.recipe.layout import CACHE, CACHE_PARTS, ModelLayout, Site
 from megatron_nvfp4.recipe.precision import BF16, Precision
 from megatron_nvfp4.recipe.python_rules import find_rule
 
@@ -35,15 +38,58 @@ class PrecisionPlan:
         return rule.precision if rule else BF16
 
     def items(self) -> Iterator[tuple[Site, Precision]]:
-        return ((site, rule.precision if rule else BF16) for site, rule in self._deciding_rules.items())
+        """The linears."""
+        decided = self._deciding_rules.items()
+        return ((site, rule.precision if rule else BF16) for site, rule in decided if site.group != CACHE)
+
+    def cache_items(self) -> Iterator[tuple[Site, Precision]]:
+        """The keys and values that some rule names."""
+        decided = self._deciding_rules.items()
+        return ((site, rule.precision) for site, rule in decided if rule and site.group == CACHE)
+
+    @cached_property
+    def cache_formats(self) -> dict[int, CacheFormat]:
+        """By layer, for those whose keys or values are quantized."""
+        layers = dict.fromkeys(site.layer for site, precision in self.cache_items() if precision.quantized)
+        return {
+            layer: CacheFormat(*(self.precision(layer, part).cache_format for part in CACHE_PARTS))
+            for layer in layers
+        }
 
     def precisions(self) -> set[Precision]:
-        """Every precision in use, BF16 included."""
+        """Every precision of a linear, BF16 included."""
         return {precision for _, precision in self.items()}
+
+    def resolved_recipe(self) -> Recipe:
+        """One that gives this plan without Python rules. It lists the layers that they decided instead."""
+        if not any(rule.python_rule for rule in self.recipe.rules):
+            return self.recipe
+        rules = [
+            one
+            for rule in self.recipe.rules
+            for one in (self._spelled_out(rule) if rule.python_rule else [rule])
+        ]
+        used = tuple(one for one in self.recipe.precisions if any(rule.precision == one for rule in rules))
+        return replace(self.recipe, precisions=used, rules=tuple(rules))
+
+    def _spelled_out(self, rule: Rule) -> Iterator[Rule]:
+        sites, modules = defaultdict(list), defaultdict(list)
+        for site in (site for site, deciding in self._deciding_rules.items() if deciding is rule):
+            sites[site.module].append(site)
+        for module, found in sites.items():
+            terms = (
+                format_layers(one.layer for one in found if not one.mtp),
+                "mtp" * any(one.mtp for one in found),
+            )
+            modules[", ".join(filter(None, terms))].append(module)
+        for layers, names in modules.items():
+            selection = LayerSelection.parse(layers)
+            yield Rule(precision=rule.precision, modules=tuple(names), layers=selection, optional=True)
 
 
 def resolve(recipe: Recipe, layout: ModelLayout) -> PrecisionPlan:
-    decided: dict[Site, Rule | None] = dict.fromkeys(layout.sites())
+    caches = layout.cache_sites(range(len(layout.layers)))
+    decided: dict[Site, Rule | None] = dict.fromkeys([*layout.sites(), *caches])
     for rule in recipe.rules:
         sites = _matching_sites(rule, layout)
         before = {site: decided[site] for site in sites}
@@ -53,7 +99,7 @@ def resolve(recipe: Recipe, layout: ModelLayout) -> PrecisionPlan:
             _warn_if_nothing_changes(rule, before, recipe)
         decided.update(dict.fromkeys(sites, rule))
     plan = PrecisionPlan(recipe, layout, decided)
-    if recipe.precisions and plan.precisions() == {BF16}:
+    if recipe.precisions and plan.precisions() == {BF16} and not plan.cache_formats:
         message = f"The recipe '{recipe.name}' leaves every module of this model in BF16. Check its rules."
         warnings.warn(message, RecipeWarning, stacklevel=2)
     return plan
@@ -63,9 +109,10 @@ def _matching_sites(rule: Rule, layout: ModelLayout) -> list[Site]:
     count = len(layout.layers)
     layers = sorted(rule.layers.decoder_layers(count)) if rule.layers else range(count)
     mtp_layers = range(len(layout.mtp_layers) if rule.layers and rule.layers.mtp else 0)
+    caches = layout.cache_sites(layers if rule.modules else ())
     sites = [
         site
-        for site in (*layout.sites_in(layers, mtp=False), *layout.sites_in(mtp_layers, mtp=True))
+        for site in (*layout.sites_in(layers, mtp=False), *layout.sites_in(mtp_layers, mtp=True), *caches)
         if rule.modules is None or site.module in rule.modules or site.group in rule.modules
     ]
     if rule.python_rule:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from megatron_nvfp4.formats import MXFP8, NVFP4, LinearNumerics
+from megatron_nvfp4.formats import MXFP8, NVFP4, Format, LinearNumerics
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,14 @@ class Precision:
             else _nvfp4(self.activations, "1x16", self.activation_four_over_six),
             backward=self.backward,
         )
+
+    @property
+    def cache_format(self) -> Format | None:
+        """For keys or values. Each token and head has its own scales, whatever `activations` says."""
+        if self.format != "nvfp4":
+            return self.numerics.weights
+        search = self.weight_four_over_six if self.activations == "bf16" else self.activation_four_over_six
+        return _nvfp4("per_token", "1x16", search)
 
     def summary(self) -> str:
         if not self.quantized:

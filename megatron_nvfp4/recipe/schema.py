@@ -7,11 +7,11 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidat
 from megatron_nvfp4.errors import InputError, suggest
 from megatron_nvfp4.files.settings import AnyCase, FirstVersion, MaybeQuoted
 from megatron_nvfp4.recipe.layer_selection import LayerSelection
-from megatron_nvfp4.recipe.layout import LEAF_MODULES, MODULE_GROUPS
+from megatron_nvfp4.recipe.layout import CACHE, CACHE_PARTS, LEAF_MODULES, MODULE_GROUPS
 from megatron_nvfp4.recipe.precision import FourOverSix, Precision
 
 RECIPE_VERSION = 1
-MODULE_NAMES = (*MODULE_GROUPS, *LEAF_MODULES)
+MODULE_NAMES = (*MODULE_GROUPS, *LEAF_MODULES, CACHE, *CACHE_PARTS)
 
 
 def _switch_or_settings(value: Any) -> Any:
@@ -123,7 +123,7 @@ class RuleSection(_Section):
             _module_names,
             json_schema_input_type=Literal[MODULE_NAMES] | list[Literal[MODULE_NAMES]],
         ),
-    ] = Field(None, description="One module or a list. Left out: all of them.")
+    ] = Field(None, description="One module or a list. Left out: all but kv_cache.")
     layers: Annotated[
         LayerSelection | None,
         PlainValidator(LayerSelection.parse, json_schema_input_type=int | str | list[int | str]),
@@ -152,7 +152,7 @@ class RecipeFile(_Section):
     name: str | None = Field(None, description="Left out: the file's name. Not inherited.")
     description: str = Field("", description="One line about the recipe. Not inherited.")
     extends: str | None = Field(None, description="A shipped recipe's name, or a path from this file.")
-    precisions: dict[str, PrecisionSection] = Field({}, description="Named ways to quantize a linear layer.")
+    precisions: dict[str, PrecisionSection] = Field({}, description="Named ways to quantize a module.")
     rules: list[RuleSection] = Field([], description="A later rule wins. What no rule names is BF16.")
 
 

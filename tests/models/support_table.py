@@ -6,8 +6,7 @@ from megatron_nvfp4 import InputError
 from megatron_nvfp4.models import describe_model, plan_model
 from megatron_nvfp4.models.family import known_families, load_family
 from megatron_nvfp4.models.support import require_syncable
-from megatron_nvfp4.recipe.bitwise import BITWISE_FAMILIES
-from megatron_nvfp4.targets.engine import require_plugin_can_serve
+from megatron_nvfp4.targets.limits import BITWISE_FAMILIES, Engine, Setup, require_within_limits
 from tests.models.configs import small_config
 from tests.support.manual import ROOT
 
@@ -71,7 +70,7 @@ def _row(name):
         _accepts(require_syncable, plan, shapes),
         "train" in family.commands,
         "probe" in family.commands,
-        _accepts(require_plugin_can_serve, plan, shapes, 1),
+        _accepts(require_within_limits, Setup(plan=plan, shapes=shapes, engine=Engine())),
         name in BITWISE_FAMILIES,
     ]
     tested = [where for where, names in (("SGLang", IN_SGLANG), ("Bridge", IN_BRIDGE)) if name in names]

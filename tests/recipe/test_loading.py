@@ -36,6 +36,8 @@ DIFFERENCES = {
     "nvfp4-rl-no-bf16-tail": {},
     "nvfp4-rl-vllm": {"activation_four_over_six": None},
     "nvfp4-rl-online": {"weight_four_over_six": ONLINE, "activation_four_over_six": ONLINE},
+    "nvfp4-rl-kv4": {},
+    "nvfp4-rl-kv8": {},
     "bf16": None,
 }
 
@@ -44,7 +46,7 @@ DIFFERENCES = {
 def test_shipped_recipe_is_what_its_name_says_and_survives_a_round_trip(name, tmp_path):
     recipe = load_recipe(name)
     changes = DIFFERENCES[name]
-    assert recipe.precisions == (() if changes is None else (replace(STABLE, **changes),))
+    assert recipe.linear_precisions == ([] if changes is None else [replace(STABLE, **changes)])
     assert recipe.name == name and recipe.description
     assert "extends" not in recipe.to_yaml()
     assert recipe_from(tmp_path, recipe.to_yaml()) == recipe

@@ -14,3 +14,5 @@ blocks:
       shared_expert_gate: {shape: [1, hidden]}
 training:
   settings: {moe_shared_expert_gate: true}
+  refused:
+    a gated shared expert with a shared_expert_intermediate_size of 0: shared_width == 0
