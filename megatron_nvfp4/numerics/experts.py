@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from megatron_nvfp4.errors import InputError
-from megatron_nvfp4.formats import Format, LinearNumerics
-from megatron_nvfp4.numerics import matmul, operators
+from megatron_nvfp4.formats import LinearNumerics
+from megatron_nvfp4.numerics import operators
 from megatron_nvfp4.numerics.linear import grouped_linear, swiglu_linear
 from megatron_nvfp4.numerics.quantizer import QuantizedTensor
 
@@ -32,21 +32,6 @@ def expert_block(
     """The trainer's block. `packed` gives current `quantize_experts` results, as in `grouped_linear`."""
     hidden = grouped_linear(x, fc1_weights, counts, fc1_numerics, packed=packed[0])
     return swiglu_linear(hidden, probs.reshape(-1), fc2_weights, counts, fc2_numerics, packed=packed[1])
-
-
-def packed_expert_block(
-    x: Tensor,
-    fc1_weights: QuantizedTensor | Tensor,
-    fc2_weights: QuantizedTensor | Tensor,
-    counts: Tensor,
-    probs: Tensor,
-    fc1_activations: Format | None,
-    fc2_activations: Format | None,
-) -> Tensor:
-    """The forward of `expert_block` for a sampler. Each weight is packed, or a stack in `x`'s type."""
-    with torch.no_grad():
-        hidden, _ = matmul.forward_product(x, None, fc1_weights, counts, fc1_activations)
-        return matmul.forward_product(hidden, probs.reshape(-1), fc2_weights, counts, fc2_activations)[0]
 
 
 def weighted_swiglu(hidden: Tensor, probs: Tensor) -> Tensor:

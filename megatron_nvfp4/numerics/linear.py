@@ -52,7 +52,7 @@ def linear(
 
 def packed_linear(
     x: Tensor,
-    weights: QuantizedTensor,
+    weights: QuantizedTensor | Tensor,
     counts: Tensor,
     activations: Format | None,
     bias: Tensor | None = None,

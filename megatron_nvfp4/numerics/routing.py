@@ -21,6 +21,21 @@ def routed_experts(
 
     A token's results are added in float32, in the order of their experts, and rounded once.
     """
+    return operators.add_rows(
+        *expert_results(hidden, chosen, probs, fc1, fc2, fc1_activations, fc2_activations)
+    )
+
+
+def expert_results(
+    hidden: Tensor,
+    chosen: Tensor,
+    probs: Tensor,
+    fc1: QuantizedTensor | Tensor,
+    fc2: QuantizedTensor | Tensor,
+    fc1_activations: Format | None,
+    fc2_activations: Format | None,
+) -> tuple[Tensor, Tensor]:
+    """What `routed_experts` adds: the results, and each choice's row among them, or -1."""
     if chosen.shape != probs.shape or chosen.ndim != 2 or len(chosen) != len(hidden):
         raise InputError(
             f"{len(hidden)} tokens need experts and probabilities of one shape, [tokens, top k], but "
@@ -31,4 +46,4 @@ def routed_experts(
         hidden.detach(), None, fc1, counts, fc1_activations, spare_rows=True, sources=tokens
     )
     x, _ = matmul.forward_product(x, row_probs, fc2, counts, fc2_activations, spare_rows=True)
-    return operators.add_rows(x, rows)
+    return x, rows

@@ -4,25 +4,32 @@ import math
 import threading
 from concurrent.futures import CancelledError
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from megatron_nvfp4.decoder.spec import DecoderSpec
 from megatron_nvfp4.errors import Diverged, RunError
+from megatron_nvfp4.models.architecture import architecture_of
 from megatron_nvfp4.models.shapes import ModelShapes
 from megatron_nvfp4.models.weight_names import WeightId
-from megatron_nvfp4.numerics.modules import PackedExperts, Value
+from megatron_nvfp4.numerics import QuantizedTensor
+from megatron_nvfp4.packing.modules import PackedExperts
 from megatron_nvfp4.recipe import PrecisionPlan
-from megatron_nvfp4.recipe.bitwise import BITWISE_FAMILIES, require_bitwise_family, require_bitwise_plan
-from megatron_nvfp4.sampler.bitwise import make_bitwise
+from megatron_nvfp4.sampler.bitwise import BitwiseForward
 from megatron_nvfp4.sampler.drawing import draw
-from megatron_nvfp4.sampler.fixed_shapes import FixedShapes, use_our_attention
+from megatron_nvfp4.sampler.fixed_shapes import FixedShapes, Forward, transformers_forward
 from megatron_nvfp4.sampler.graphs import Graphs
 from megatron_nvfp4.sampler.growing_cache import GrowingCache
 from megatron_nvfp4.sampler.model import SamplerModel
 from megatron_nvfp4.sampler.types import Request, Sample, SamplingParams
+from megatron_nvfp4.targets.limits import Setup, require_within_limits
+
+# Those whose forward in transformers is known to fit into a CUDA graph.
+_FIXED_SHAPE_FAMILIES = ("qwen3_moe", "qwen2_moe", "granitemoe")
 
 
 class BuiltInSampler:
@@ -34,26 +41,30 @@ class BuiltInSampler:
         device: torch.device,
         bitwise: bool = False,
     ) -> None:
-        if bitwise:
-            require_bitwise_family(shapes.model_type)
-            require_bitwise_plan(plan)
+        require_within_limits(Setup(plan=plan, shapes=shapes, bitwise=bitwise))
         self.weights = SamplerModel(config, shapes, plan, device)
         self.cancelled = threading.Event()
-        self._device, self._graphs = device, Graphs(device)
+        # transformers' own attention would have cuDNN build a plan for each new token.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+        self._device, self._cache_formats = device, plan.cache_formats
+        self._graphs = Graphs(device, bitwise or shapes.model_type in _FIXED_SHAPE_FAMILIES)
         self._version: int | None = None
         self._bitwise = bitwise
-        self._fixed_shapes = bitwise or (device.type == "cuda" and shapes.model_type in BITWISE_FAMILIES)
-        if self._fixed_shapes:
-            use_our_attention(self.weights.model)
+        self._forward: Forward | None = None
         if bitwise:
-            make_bitwise(self.weights.model)
-        self._experts = [
-            next((module for module in layer.modules() if isinstance(module, PackedExperts)), None)
-            for layer in self.weights.model.model.layers
-        ]
+            self._forward = BitwiseForward(
+                self.weights.model, DecoderSpec.of(architecture_of(config, shapes))
+            )
+        elif self._graphs.usable or plan.cache_formats:
+            self._forward = transformers_forward(self.weights.model)
+        self._chosen: dict[int, Tensor] = {}
+        for index, layer in enumerate(self.weights.model.model.layers):
+            for module in layer.modules():
+                if isinstance(module, PackedExperts):
+                    module.register_forward_pre_hook(partial(_note_choice, self._chosen, index))
 
     @torch.no_grad()
-    def load(self, weight: WeightId, value: Value) -> None:
+    def load(self, weight: WeightId, value: Tensor | QuantizedTensor) -> None:
         self._version = None
         self.weights.load(weight, value)
 
@@ -76,7 +87,7 @@ class BuiltInSampler:
         draws = torch.stack([_uniform(request.seed, settings.max_new_tokens) for request in requests]).to(
             self._device
         )
-        decoder = self._decoder(settings.max_new_tokens, max(len(request.prompt) for request in requests))
+        decoder = self._decoder(settings.max_new_tokens)
         # The samples of a group share one pass over their prompt.
         row_of = {prompt: row for row, prompt in enumerate(dict.fromkeys(tuple(r.prompt) for r in requests))}
         rows = [row_of[tuple(request.prompt)] for request in requests]
@@ -118,17 +129,20 @@ class BuiltInSampler:
             for sample, parts in zip(samples, routes, strict=True)
         ]
 
-    def _decoder(self, max_new_tokens: int, longest_prompt: int) -> FixedShapes | GrowingCache:
-        model = self.weights.model
-        if self._bitwise:
-            model.model.rotary_emb.reach(longest_prompt + max_new_tokens, self._device)
-        return FixedShapes(model, max_new_tokens, self._graphs) if self._fixed_shapes else GrowingCache(model)
+    def _decoder(self, max_new_tokens: int) -> FixedShapes | GrowingCache:
+        if self._forward is None:
+            return GrowingCache(self.weights.model)
+        return FixedShapes(self._forward, max_new_tokens, self._graphs, self._cache_formats)
 
     def _last_routes(self) -> np.ndarray:
         """[tokens, layers, top k] of the last forward, with zeros for a dense layer."""
-        nothing = torch.zeros_like(next(filter(None, self._experts)).last_chosen)
-        chosen = [nothing if experts is None else experts.last_chosen for experts in self._experts]
+        nothing = torch.zeros_like(next(iter(self._chosen.values())))
+        chosen = [self._chosen.get(index, nothing) for index in range(len(self.weights.model.model.layers))]
         return torch.stack(chosen, 1).to("cpu", torch.int16).numpy()
+
+
+def _note_choice(chosen: dict[int, Tensor], layer: int, _: PackedExperts, inputs: tuple[Tensor, ...]) -> None:
+    chosen[layer] = inputs[1]
 
 
 def _uniform(seed: int, count: int) -> Tensor:

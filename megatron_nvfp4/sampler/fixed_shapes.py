@@ -1,10 +1,8 @@
-"""Decodes with a cache of fixed size and our attention kernel, so that a step can be one CUDA graph.
-
-The model stays transformers': it calls `_attention` through its `AttentionInterface`.
-"""
+"""Decodes with a cache of fixed size and our attention kernel, so that a step can be one CUDA graph."""
 
 import threading
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -13,42 +11,47 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AttentionInterface
 
-from megatron_nvfp4.numerics.bitwise.attention import Sequences, attend, spans_of
+from megatron_nvfp4.decoder.attention import Batch, cache_and_attend
+from megatron_nvfp4.formats import CacheFormat
+from megatron_nvfp4.numerics.bitwise.attention import Sequences, spans_of
 from megatron_nvfp4.sampler.graphs import Graphs
+
+# From tokens to the logits of the wanted rows, or of all.
+type Forward = Callable[[Tensor, Batch, Tensor | None], Tensor]
 
 _NAME = "megatron_nvfp4"
 # A capture costs about two steps, and one more must run before it.
 _STEPS_WORTH_A_GRAPH = 8
 
 
-def use_our_attention(model: Any) -> None:
+def transformers_forward(model: Any) -> Forward:
+    """The model stays transformers': it calls `_attention` through its `AttentionInterface`."""
     AttentionInterface.register(_NAME, _attention)
     model.set_attn_implementation(_NAME)
 
+    def forward(tokens: Tensor, batch: Batch, wanted: Tensor | None) -> Tensor:
+        options = {"use_cache": False, "logits_to_keep": 0 if wanted is None else wanted, "our_batch": batch}
+        return model(tokens[None], position_ids=batch.positions[None], **options).logits[0]
 
-@dataclass(frozen=True)
-class _Forward:
-    """What the attention of every layer needs. `lines` are the new tokens' places in the cache."""
-
-    stored: dict[Any, Tensor]
-    size: int
-    lines: Tensor
-    sequences: Sequences
+    return forward
 
 
 class FixedShapes:
     """One batch. The cache has a line for rows that only fill a graph, then prompts, then responses."""
 
-    def __init__(self, model: Any, max_new_tokens: int, graphs: Graphs) -> None:
-        self._model, self._steps_left, self._graphs = model, max_new_tokens - 1, graphs
-        self._stored: dict[Any, Tensor] = {}
+    def __init__(
+        self, forward: Forward, max_new_tokens: int, graphs: Graphs, formats: Mapping[int, CacheFormat]
+    ) -> None:
+        self._formats = formats
+        self._model, self._steps_left, self._graphs = forward, max_new_tokens - 1, graphs
+        self._stored: dict[int, tuple[Tensor, ...]] = {}
         self._graph: torch.cuda.CUDAGraph | None = None
         self._warm = False
 
     def prefill(self, prompts: list[Tensor], rows: list[int]) -> tuple[Tensor, list[int]]:
         """As `GrowingCache.prefill`. The sequences of one prompt share its lines."""
-        device, sizes, steps = self._model.device, [len(prompt) for prompt in prompts], self._steps_left
-        ends = list(accumulate(sizes))
+        device, sizes, steps = self._graphs.device, [len(prompt) for prompt in prompts], self._steps_left
+        ends, self._longest = list(accumulate(sizes)), max(sizes) + steps + 1
         self._size = 1 + ends[-1] + len(rows) * steps
         prompt_lines, new_lines = torch.arange(1, self._size).split([ends[-1], len(rows) * steps])
         shared, own = prompt_lines.split(sizes), new_lines.view(len(rows), steps)
@@ -88,31 +91,34 @@ class FixedShapes:
     def _graph_pays(self) -> bool:
         # Beside a trainer in another thread, any wait of its for the device would break the capture.
         alone = threading.current_thread() is threading.main_thread()
-        return self._state.is_cuda and alone and self._steps_left >= _STEPS_WORTH_A_GRAPH
+        return self._graphs.usable and alone and self._steps_left >= _STEPS_WORTH_A_GRAPH
 
     def _step(self) -> Tensor:
         tokens, owners, positions, running = self._state
         rows = torch.arange(len(tokens), device=tokens.device)
         spans = spans_of(rows, torch.ones_like(rows), owners, positions + 1)
         lines = self._slots[owners, positions].long()
-        logits = self._forward(tokens, positions, lines, Sequences(spans, 1, slots=self._slots), 0)
+        logits = self._forward(tokens, positions, lines, Sequences(spans, 1, slots=self._slots), None)
         positions += running
         return logits
 
     def _forward(
-        self, tokens: Tensor, positions: Tensor, lines: Tensor, sequences: Sequences, wanted: Tensor | int
+        self, tokens: Tensor, positions: Tensor, lines: Tensor, sequences: Sequences, wanted: Tensor | None
     ) -> Tensor:
-        forward = _Forward(self._stored, self._size, lines, sequences)
-        options = {"use_cache": False, "logits_to_keep": wanted, "fixed_shapes": forward}
-        return self._model(tokens[None], position_ids=positions[None], **options).logits[0]
+        """`lines` are the new tokens' places in the cache."""
+        batch = Batch(positions, self._longest, sequences, partial(self._cache, lines), self._formats)
+        return self._model(tokens, batch, wanted)
+
+    def _cache(self, lines: Tensor, layer: int, /, *new: Tensor) -> tuple[Tensor, ...]:
+        if layer not in self._stored:
+            self._stored[layer] = tuple(x.new_empty(self._size, *x.shape[1:]) for x in new)
+        for stored, x in zip(self._stored[layer], new, strict=True):
+            stored[lines] = x
+        return self._stored[layer]
 
 
 def _attention(
-    module: Any, *tensors: Tensor, scaling: float, fixed_shapes: _Forward, **_: Any
+    module: Any, *tensors: Tensor, scaling: float, our_batch: Batch, **_: Any
 ) -> tuple[Tensor, None]:
     query, key, value = (tensor[0].transpose(0, 1) for tensor in tensors[:3])
-    if module not in fixed_shapes.stored:
-        fixed_shapes.stored[module] = key.new_empty(2, fixed_shapes.size, *key.shape[1:])
-    keys, values = fixed_shapes.stored[module]
-    keys[fixed_shapes.lines], values[fixed_shapes.lines] = key, value
-    return attend(query, keys, values, fixed_shapes.sequences, scaling)[None], None
+    return cache_and_attend(query, key, value, our_batch, module.layer_idx, scaling)[None], None

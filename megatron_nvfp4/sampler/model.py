@@ -1,5 +1,7 @@
 """transformers' model with its linears held as the sync sends them: packed, or BF16."""
 
+from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -7,7 +9,8 @@ from torch import Tensor, nn
 
 from megatron_nvfp4.models.shapes import ModelShapes
 from megatron_nvfp4.models.weight_names import WeightId, WeightNames
-from megatron_nvfp4.numerics.modules import PackedExperts, PackedLinear, Stack, Value
+from megatron_nvfp4.numerics import QuantizedTensor
+from megatron_nvfp4.packing.modules import PackedExperts, PackedLinear
 from megatron_nvfp4.recipe import PrecisionPlan
 from megatron_nvfp4.sampler.skeleton import module_paths, skeleton
 
@@ -26,7 +29,7 @@ class SamplerModel:
         self._paths = module_paths(self.model, shapes)
         with torch.device("meta"):
             self._replace_norms(config.rms_norm_eps)
-        self._pack_linears(shapes, plan, device)
+            self._pack_linears(shapes, plan)
         wide = {self._paths[name] for weight in self._names if weight.float32 for name in weight.parts}
         for path, tensor in self.model.state_dict(keep_vars=True).items():
             if path in wide or path.endswith("indexer.weights_proj.weight"):  # its product is not rounded
@@ -35,7 +38,7 @@ class SamplerModel:
         body = self.model.model
         body.rotary_emb = type(body.rotary_emb)(config).to(device)  # its table is no weight
 
-    def load(self, weight: WeightId, value: Value) -> None:
+    def load(self, weight: WeightId, value: Tensor | QuantizedTensor) -> None:
         names = self._names.of(weight)
         if weight.experts is not None:
             experts = self.model.get_submodule(self._paths[names[0].partition(".{expert}")[0]])
@@ -46,8 +49,9 @@ class SamplerModel:
             path, _, attribute = self._paths[name].rpartition(".")
             module = self.model.get_submodule(path)
             if isinstance(module, PackedLinear) and attribute == "weight":
-                module.stack.load(value, first_row=row)
-                row += module.stack.rows
+                assert isinstance(value, QuantizedTensor)
+                own = slice(row, row := row + len(module.get_parameter("weight")))
+                module.matrices.load(replace(value, codes=value.codes[:, own], scales=value.scales[:, own]))
             else:
                 assert isinstance(value, Tensor)
                 parameter = getattr(module, attribute)
@@ -65,19 +69,16 @@ class SamplerModel:
             elif type(module).__name__.endswith("RMSNormGated"):
                 self.model.set_submodule(path, _GatedNorm(module.weight.shape, eps, dtype=torch.bfloat16))
 
-    def _pack_linears(self, shapes: ModelShapes, plan: PrecisionPlan, device: torch.device) -> None:
+    def _pack_linears(self, shapes: ModelShapes, plan: PrecisionPlan) -> None:
+        routed = defaultdict(list)
         for linear in shapes.linears:
             if linear.site is None or linear.layer is None or linear.mtp:
                 continue
-            precision = plan.precision(linear.layer, linear.site.module)
-            if linear.module == "routed_experts.fc2":
-                first = plan.precision(linear.layer, "routed_experts.fc1")
-                fc1 = Stack(linear.copies, 2 * linear.columns, linear.rows, first.numerics, device)
-                fc2 = Stack(linear.copies, linear.rows, linear.columns, precision.numerics, device)
-                self.model.set_submodule(
-                    self._paths[linear.engine_name], PackedExperts(fc1, fc2), strict=True
-                )
-            elif precision.quantized and not linear.routed:
-                stack = Stack(1, linear.rows, linear.columns, precision.numerics, device)
-                path = self._paths[linear.name]
-                self.model.set_submodule(path, PackedLinear(stack, self.model.get_submodule(path).bias))
+            if linear.routed:
+                routed[self._paths[linear.engine_name]].append(linear)
+            elif plan.precision(linear.layer, linear.site.module).quantized:
+                packed = PackedLinear(plan, [linear], [linear.rows], linear.columns)
+                packed.bias = self.model.get_submodule(self._paths[linear.name]).bias
+                self.model.set_submodule(self._paths[linear.name], packed)
+        for path, linears in routed.items():
+            self.model.set_submodule(path, PackedExperts(plan, linears, shapes.experts), strict=True)

@@ -10,8 +10,8 @@ from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.models.shapes import ModelShapes
 
 
-def transformers_config(shapes: ModelShapes) -> Any:
-    """The language model's config, with transformers' defaults. Refuses one that it cannot build."""
+def completed_config(shapes: ModelShapes) -> Any:
+    """The language model's config, with transformers' defaults."""
     from transformers import AutoConfig
 
     written = deepcopy(shapes.text_config) | {
@@ -20,8 +20,13 @@ def transformers_config(shapes: ModelShapes) -> Any:
     # Weights are decoded as they are read, and a multimodal model's other parts are not built.
     for key in ("quantization_config", "vision_config", shapes.family.config_section or ""):
         written.pop(key, None)
+    return AutoConfig.for_model(**written)
+
+
+def transformers_config(shapes: ModelShapes) -> Any:
+    """`completed_config`, which refuses a model that transformers cannot build."""
     try:
-        config = AutoConfig.for_model(**written)
+        config = completed_config(shapes)
         skeleton(config)
     except Exception as error:  # of several classes, some of them its own
         raise InputError(f"transformers refuses the model's config: {error}\nCorrect config.json.") from None

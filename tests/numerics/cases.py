@@ -6,6 +6,7 @@ import torch
 
 from megatron_nvfp4.formats import LinearNumerics
 from megatron_nvfp4.numerics import MXFP8, NVFP4, reference
+from megatron_nvfp4.numerics.routing import routed_experts
 
 WEIGHTS = NVFP4(four_over_six="mse", e4m3_max=256)
 TOKENS = NVFP4(scaling="per_token", four_over_six="mse", e4m3_max=256)
@@ -100,6 +101,13 @@ def make_weights(experts, outputs, inputs, device, dtype=torch.bfloat16):
         .requires_grad_()
         for expert in range(experts)
     ]
+
+
+def sampled_block(x, stacks, counts, probs, activations):
+    """`routed_experts` on rows that are sorted by expert, each with one choice."""
+    rows = torch.arange(len(x), device=x.device)
+    chosen = (rows[:, None] >= counts.to(x.device).cumsum(0)).sum(1, keepdim=True)
+    return routed_experts(x, chosen, probs.detach().reshape(-1, 1), *stacks, activations, activations)
 
 
 def make_block(routing, device, hidden=64, width=96):

@@ -187,6 +187,7 @@ def _permute_bytes(low, high, selector):
 
 _INSTRUCTIONS = {
     "fma.rn.bf16x2": _multiply_add_pairs,
+    "mul.rn.f32": np.multiply,
     "prmt.b32": _permute_bytes,
     "rcp.approx.ftz.f32": np.reciprocal,
 }

@@ -1,12 +1,15 @@
 """Bitwise mode's kernels: each equals its definition, and gives a row the same bits in any batch."""
 
+from dataclasses import replace
+from functools import partial
+
 import pytest
 import torch
 from torch.nn import functional
 
 from megatron_nvfp4 import InputError
 from megatron_nvfp4.numerics import token_logprobs
-from megatron_nvfp4.numerics.bitwise import attention, dense, logprobs, rotary, router
+from megatron_nvfp4.numerics.bitwise import attention, dense, logprobs, operators, rotary, router
 from megatron_nvfp4.numerics.experts import expert_block
 from tests.numerics.cases import NUMERICS, make_block, relative_error, same_bits
 
@@ -66,25 +69,57 @@ def test_experts(name, device):
     check_rows(block, x)
 
 
-def test_the_rotation_has_the_bits_of_transformers(device):
-    from transformers.models.qwen3_moe.modeling_qwen3_moe import apply_rotary_pos_emb
+def test_each_head_has_its_own_weights_in_any_layout(device):
+    x, weights = normal(device, 70, 3, 40).detach()[..., :24], normal(device, 3, 24, 48).detach().mT
+    got = operators.head_product(x, weights)
+    assert relative_error(got, torch.einsum("rhi,hoi->rho", x.double(), weights.double())) < 4e-3
+    check_rows(lambda rows: operators.head_product(rows, weights), x)
 
-    x, positions = normal(device, 9, 3, 24), torch.randint(5000, (9,), device=device)
-    table = rotary.rotary_table(1e6, 24, 5000, x.device)
-    angles = positions[:, None] * 1e6 ** (torch.arange(0, 24, 2, device=device) / -24).double()
+
+@pytest.mark.parametrize(("turned", "interleaved"), [(24, False), (12, False), (24, True)])
+def test_the_rotation_has_the_bits_of_transformers(turned, interleaved, device):
+    from transformers.models.glm4_moe.modeling_glm4_moe import apply_rotary_pos_emb
+
+    x, positions = normal(device, 9, 4, 24), torch.randint(5000, (9,), device=device)
+    table = rotary.Rotary(1e6, turned).table(5000, x.device)
+    angles = positions[:, None] * 1e6 ** (torch.arange(0, turned, 2, device=device) / -turned).double()
     assert (table[positions] - torch.cat([angles.cos(), angles.sin()], 1)).abs().max() < 3e-3
+    order = torch.arange(24).view(-1, 2).T.flatten() if interleaved else torch.arange(24)
+
+    def ours(x):
+        return torch.cat(rotary.rotate(x[:, :3], x[:, 3:], table, positions, interleaved), 1)[..., order]
 
     def theirs(x):
-        return apply_rotary_pos_emb(x, x, *(half.repeat(1, 2) for half in table[positions].chunk(2, 1)))[0]
+        cos, sin = (half.repeat(1, 2) for half in table[positions].chunk(2, 1))
+        return apply_rotary_pos_emb(x[..., order], x, cos, sin)[0]
 
-    assert same_bits(rotary.rotate(x, table, positions), theirs(x))
-    check(lambda x: rotary.rotate(x, table, positions), theirs, x)
+    assert same_bits(ours(x), theirs(x))
+    check(ours, theirs, x)
 
 
-@pytest.mark.parametrize(("heads", "groups", "width"), [(4, 2, 16), (3, 1, 24)])
-def test_attention_is_the_same_padded_packed_prefilled_and_decoded(heads, groups, width, device):
-    length, short, scale = 135, 70, 0.3
-    padded = [normal(device, length * 2, count, width) for count in (heads, groups, groups)]
+@pytest.mark.parametrize(("width", "turned"), [(128, 128), (128, 64), (24, 24)])
+@torch.no_grad()
+def test_a_sampler_s_fused_steps_have_the_bits_of_the_trainer_s(width, turned, device):
+    x, branch, gains = normal(device, 33, 5, width), normal(device, 33 * 5, width), normal(device, 2, width)
+    total, normalized = operators.add_and_norm(x.flatten(0, 1), branch, gains[0], 1e-6)
+    assert same_bits(total, x.flatten(0, 1) + branch)
+    assert same_bits(normalized, dense.rms_norm(total, gains[0], 1e-6))
+    angles = rotary.Rotary(1e4, turned).table(33, x.device), torch.arange(33, device=device), False
+    heads = x[:, :3], x[:, 3:4]
+    apart = rotary.rotate(*map(partial(dense.rms_norm, eps=1e-6), heads, gains), *angles)
+    assert all(map(same_bits, operators.rotate(*heads, *gains, 1e-6, *angles, False), apart))
+
+
+@pytest.mark.parametrize(
+    ("heads", "groups", "width", "value_width", "length"),
+    [(4, 2, 16, 16, 135), (3, 1, 24, 24, 135), (2, 1, 128, 128, 700), (2, 1, 576, 512, 135)],
+)
+def test_attention_is_the_same_padded_packed_prefilled_and_decoded(
+    heads, groups, width, value_width, length, device
+):
+    short, scale = 70, 1.2 * width**-0.5
+    shapes = (heads, width), (groups, width), (groups, value_width)
+    padded = [normal(device, length * 2, *shape) for shape in shapes]
 
     def definition(*tensors):
         q, k, v = (tensor.unflatten(0, (-1, 2)).permute(1, 2, 0, 3) for tensor in tensors)
@@ -94,12 +129,15 @@ def test_attention_is_the_same_padded_packed_prefilled_and_decoded(heads, groups
     def pack(x):
         return torch.cat([x[1::2][:short], x[::2]])
 
-    def packed(*tensors):
-        return attention.attend_packed(*map(pack, tensors), [0, short, short + length], scale)
+    def attend_whole(tensors, *layout):
+        return attention.attend(*tensors, attention.WholeSequences(*layout).sequences(device), scale)
 
-    check(lambda *a: attention.attend_padded(*a, 2, scale), definition, *padded)
+    def packed(*tensors):
+        return attend_whole(map(pack, tensors), (short, length))
+
+    check(lambda *a: attend_whole(a, (length,), 2), definition, *padded)
     check(packed, lambda *a: pack(definition(*a)), *padded)
-    whole = attention.attend_padded(*padded, 2, scale)
+    whole = attend_whole(padded, (length,), 2)
     assert same_bits(packed(*padded), pack(whole))
 
     query, key, value = (tensor.detach() for tensor in padded)
@@ -112,30 +150,49 @@ def test_attention_is_the_same_padded_packed_prefilled_and_decoded(heads, groups
         assert same_bits(attention.attend(query[rows], key[order], value[order], cached, scale), whole[rows])
 
 
+def test_a_context_parallel_rank_gets_its_rows_of_the_whole_result(device):
+    whole = attention.WholeSequences((144, 12), 2)
+    query, key, value = (normal(device, 312, count, 16) for count in (4, 2, 2))
+    expected = attention.attend(query, key, value, whole.sequences(device), 0.3)
+    for own in (replace(whole, rank=rank, ranks=3) for rank in range(3)):
+        rows = own.places()
+
+        def ours(query, *cached, own=own, rows=rows):
+            return attention.attend(query[rows], *cached, own.sequences(device), 0.3)
+
+        assert own.positions().equal(whole.positions()[rows])
+        assert same_bits(ours(query, key, value), expected[rows])
+        check(ours, lambda *tensors, rows=rows: whole.attend(*tensors, 0.3)[rows], query, key, value)
+
+
 def test_a_tie_goes_to_the_lower_expert_and_nan_still_gives_distinct_ones(device):
     inf, nan = torch.inf, torch.nan
     logits = [[1, 2, 2, 1, 2], [-0.0, 0, -1, 0, -0.0], [-3, -inf, -2, -inf, -inf], [0, nan, 1, nan, -1]]
-    chosen = router.top_experts(torch.tensor(logits, device=device), 3)
+    chosen, _ = router.route(torch.tensor(logits, device=device), router.Routing(3, True))
     assert chosen.tolist() == [[1, 2, 4], [0, 1, 3], [2, 0, 1], [1, 3, 2]]
 
 
-@pytest.mark.parametrize("among_chosen", [False, True])
-def test_expert_probabilities_in_any_order_of_the_choices(among_chosen, device):
-    logits = normal(device, 21, 60, dtype=torch.float32)
-    chosen = router.top_experts(logits, 6)
-    assert torch.equal(chosen, logits.topk(6).indices)
+@pytest.mark.parametrize("normalizes", [False, True])
+@pytest.mark.parametrize(("sigmoid", "groups"), [(False, 1), (False, 5), (True, 1), (True, 5)])
+def test_the_router_in_any_order_of_the_choices(normalizes, sigmoid, groups, device):
+    logits, bias = (
+        normal(device, 21, 60, dtype=torch.float32),
+        torch.randn(60, device=device) if sigmoid else None,
+    )
+    routing = router.Routing(6, normalizes, sigmoid, 2.5, groups, min(groups, 2))
+    scores = logits.double().sigmoid() if sigmoid else logits.double().softmax(1)
+    merits = (scores + bias if sigmoid else scores).unflatten(1, (groups, -1))
+    worth = merits.topk(2 if sigmoid else 1).values.sum(2)
+    closed = worth < worth.topk(routing.top_groups).values[:, -1:]
+    expected = merits.masked_fill(closed[..., None], -torch.inf).flatten(1).topk(6).indices
+    weights = scores.gather(1, expected)
 
-    def definition(logits):
-        probs = logits.softmax(1).gather(1, chosen)
-        return probs / probs.sum(1, keepdim=True) if among_chosen else probs
-
-    def probs(logits, order=slice(None)):
-        return router.expert_probs(logits, router.top_experts(logits, 6)[:, order], among_chosen)
-
-    assert relative_error(probs(logits), definition(logits.double())) < 1e-6
-    check_rows(probs, logits)
+    chosen, probs = router.route(logits, routing, bias)
+    assert torch.equal(chosen, expected)
+    assert relative_error(probs, 2.5 * weights / (weights.sum(1, keepdim=True) if normalizes else 1)) < 1e-6
+    check_rows(lambda rows: router.route(rows, routing, bias)[1], logits)
     order = [4, 0, 5, 2, 1, 3]
-    assert same_bits(probs(logits, order), probs(logits)[:, order])
+    assert same_bits(router.route(logits, routing, bias, chosen[:, order])[1], probs[:, order])
 
 
 def test_combine_adds_in_the_order_of_the_experts(device):

@@ -7,11 +7,19 @@ import torch
 from torch.nn.functional import silu
 
 from megatron_nvfp4 import InputError
-from megatron_nvfp4.numerics.experts import expert_block, packed_expert_block, weighted_swiglu
+from megatron_nvfp4.numerics.experts import expert_block, weighted_swiglu
 from megatron_nvfp4.numerics.linear import grouped_linear, linear, packed_linear
 from megatron_nvfp4.numerics.quantizer import quantize_experts
 from tests.numerics.by_autograd import check_linear
-from tests.numerics.cases import NUMERICS, WEIGHTS, make_block, make_weights, relative_error, same_bits
+from tests.numerics.cases import (
+    NUMERICS,
+    WEIGHTS,
+    make_block,
+    make_weights,
+    relative_error,
+    same_bits,
+    sampled_block,
+)
 
 RECIPE = NUMERICS["nvfp4-rl"]
 EVERY_NUMERICS = pytest.mark.parametrize("numerics", NUMERICS.values(), ids=NUMERICS)
@@ -116,9 +124,7 @@ def test_the_block_is_its_three_steps_and_the_sampler_agrees(numerics, device):
     )
 
     held = [quantize_experts(w, numerics.weights) if numerics.weights else torch.stack(w) for w in (fc1, fc2)]
-    assert same_bits(
-        packed_expert_block(x, *held, counts, probs, numerics.activations, numerics.activations), fused
-    )
+    assert same_bits(sampled_block(x, held, counts, probs, numerics.activations), fused)
     if numerics.weights:
         assert same_bits(packed_linear(x, held[0], counts, numerics.activations), hidden)
 

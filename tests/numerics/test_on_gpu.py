@@ -8,7 +8,8 @@ import torch
 from torch.nn.functional import silu
 
 from megatron_nvfp4.numerics import MXFP8, QuantizedTensor, quantize
-from megatron_nvfp4.numerics.experts import expert_block, packed_expert_block, weighted_swiglu
+from megatron_nvfp4.numerics.bitwise import attention, dense
+from megatron_nvfp4.numerics.experts import expert_block, weighted_swiglu
 from megatron_nvfp4.numerics.linear import grouped_linear, packed_linear
 from megatron_nvfp4.numerics.quantizer import quantize_experts
 from megatron_nvfp4.numerics.routing import routed_experts
@@ -21,6 +22,7 @@ from tests.numerics.cases import (
     make_weights,
     matches_reference,
     same_bits,
+    sampled_block,
 )
 
 pytestmark = pytest.mark.gpu
@@ -36,9 +38,25 @@ def test_a_tokens_bits_do_not_depend_on_the_kernel_that_its_batch_selects(name):
     held = [quantize_experts(w, numerics.weights) if numerics.weights else torch.stack(w) for w in (fc1, fc2)]
     for rows in (1, 24, 40, 90, 1200):
         counts, fmt = torch.tensor([0, rows], device="cuda"), numerics.activations
-        assert same_bits(
-            packed_expert_block(x[-rows:], *held, counts, probs[-rows:], fmt, fmt), trained[-rows:]
-        )
+        assert same_bits(sampled_block(x[-rows:], held, counts, probs[-rows:], fmt), trained[-rows:])
+
+
+@pytest.mark.parametrize("outputs", [128, 5120, 20000])
+def test_every_tiling_of_a_dense_product_gives_a_token_the_same_bits(outputs):
+    x, weight = (torch.randn(rows, 2048, device="cuda").bfloat16() for rows in (9000, outputs))
+    x = x * torch.randn_like(x).exp()
+    whole = dense.linear(x, weight, dtype=torch.float32)
+    for rows in (1, 24, 40, 100, 256, 1200):
+        assert same_bits(dense.linear(x[-rows:], weight, dtype=torch.float32), whole[-rows:])
+
+
+@pytest.mark.parametrize("sequences", [3, 200])
+def test_decoding_gives_a_prefill_s_bits_with_the_keys_split_among_programs_or_not(sequences):
+    query, key, value = (torch.randn(4096, heads, 128, device="cuda").bfloat16() for heads in (32, 4, 4))
+    whole = attention.attend(query, key, value, attention.WholeSequences((4096,)).sequences("cuda"), 0.1)
+    rows, each = torch.randperm(4096, device="cuda")[:sequences], torch.arange(sequences, device="cuda")
+    decoded = attention.Sequences(attention.spans_of(each, each * 0 + 1, each * 0, rows + 1), 1)
+    assert same_bits(attention.attend(query[rows], key, value, decoded, 0.1), whole[rows])
 
 
 @pytest.mark.parametrize("name", ["nvfp4-rl", "w4a16", "mxfp8"])

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from megatron_nvfp4.numerics import MXFP8, operators
-from megatron_nvfp4.numerics.experts import expert_block, packed_expert_block
+from megatron_nvfp4.numerics.experts import expert_block
 from megatron_nvfp4.numerics.operators import format_key
 from megatron_nvfp4.numerics.quantizer import quantize_experts
-from tests.numerics.cases import NUMERICS, TOKENS, WEIGHTS, make_block, same_bits
+from tests.numerics.cases import NUMERICS, TOKENS, WEIGHTS, make_block, same_bits, sampled_block
 
 
 @pytest.mark.long
@@ -44,13 +44,13 @@ def test_every_operator_passes_opcheck(device):
 def test_the_blocks_compile_to_one_graph_for_all_token_counts(device):
     recipe, backend = NUMERICS["nvfp4-rl"], "inductor" if device == "cuda" else "aot_eager"
     train = torch.compile(expert_block, fullgraph=True, dynamic=True, backend=backend)
-    sample = torch.compile(packed_expert_block, fullgraph=True, dynamic=True, backend=backend)
+    sample = torch.compile(sampled_block, fullgraph=True, dynamic=True, backend=backend)
     for routing, stance in (([4, 3], "default"), ([0, 41], "fail_on_recompile")):
         x, fc1, fc2, counts, probs = make_block(routing, device)
         packed = quantize_experts(fc1, WEIGHTS), quantize_experts(fc2, WEIGHTS)
         with torch.compiler.set_stance(stance):
             got = train(x, fc1, fc2, counts, probs, recipe, recipe)
-            sampled = sample(x, *packed, counts, probs, TOKENS, TOKENS)
+            sampled = sample(x, packed, counts, probs, TOKENS)
         expected = expert_block(x, fc1, fc2, counts, probs, recipe, recipe)
         assert same_bits(got, expected) and same_bits(sampled, expected)
         gradients = [torch.autograd.grad(out, [x, probs, *fc1, *fc2], x.detach()) for out in (got, expected)]

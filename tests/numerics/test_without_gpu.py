@@ -12,19 +12,31 @@ import torch
 
 from megatron_nvfp4.numerics import MXFP8, operators, quantize, token_logprobs
 from megatron_nvfp4.numerics.bitwise import attention, dense, rotary, router
+from megatron_nvfp4.numerics.bitwise import operators as bitwise
 from megatron_nvfp4.numerics.experts import expert_block, weighted_swiglu
 from megatron_nvfp4.numerics.linear import grouped_linear
 from megatron_nvfp4.numerics.quantizer import row_amax
-from tests.numerics.cases import NUMERICS, make_block
+from tests.numerics.cases import FORMATS, NUMERICS, make_block, name_of
 
 pytest.importorskip("triton")
+import triton
+import triton.language as tl
+
+from tests.numerics.machine_code import unasked_fusions
 from tests.numerics.offline_gpu import compiling
+from tests.numerics.test_kv_cache import FORMATS as CACHE_FORMATS
 
 HERE = Path(__file__).parent
 KERNELS = HERE.parents[1] / "megatron_nvfp4/numerics/kernels/gpu"
-BITWISE = {KERNELS / f"{name}.py" for name in ("attention", "dense_product", "log_softmax", "rowwise")}
+BITWISE = {
+    KERNELS / f"{name}.py" for name in ("attention", "dense_product", "log_softmax", "router", "rowwise")
+}
+PACKED = {KERNELS / "packed_attention.py"}
 # Bytes of shared memory for one block; for sm_80, the least that sm_86 and sm_89 offer too.
-SHARED_MEMORY = {80: 101376, 90: 232448, 100: 232448}
+SHARED_MEMORY = {80: 101376, 90: 232448, 100: 232448, 103: 232448}
+FAST_ERROR = "per_token-mse-fast-448", 100
+# No byte of a weight, an activation or a logprob depends on these.
+GRADIENTS = {"_swiglu_gradient", "_logprob_gradient"}
 
 
 def train(numerics, routing):
@@ -36,8 +48,8 @@ def check(kernels, capability):
     for kernel in kernels.values():
         assert kernel.asm["cubin"]
         assert kernel.metadata.shared <= SHARED_MEMORY[capability], kernel.name
-        if kernel.name.startswith("_widen"):
-            assert not re.search(r"\.ftz|fma\.rn\.f32", kernel.asm["ptx"]), kernel.name
+        assert kernel.name in GRADIENTS or not unasked_fusions(kernel), kernel.name
+        assert not (kernel.name.startswith("_widen") and ".ftz" in kernel.asm["ptx"]), kernel.name
 
 
 def launched(files):
@@ -85,12 +97,14 @@ def test_every_kernel_compiles(capability):
         row_amax(x)
         operators.add_rows(x, operators.sort_by_expert(counts[None], probs[None, :2], 4)[3])
     check(kernels, capability)
-    assert {kernel.name for kernel in kernels.values()} == launched(set(KERNELS.glob("*.py")) - BITWISE)
+    assert {kernel.name for kernel in kernels.values()} == launched(
+        set(KERNELS.glob("*.py")) - BITWISE - PACKED
+    )
 
 
 @pytest.mark.parametrize(
     "capability",
-    [pytest.param(c, marks=pytest.mark.long if c == 90 else pytest.mark.slow) for c in SHARED_MEMORY],
+    [pytest.param(c, marks=pytest.mark.slow if c == 80 else pytest.mark.long) for c in SHARED_MEMORY],
 )
 def test_every_kernel_of_bitwise_mode_compiles(capability):
     x, logits = torch.zeros(8, 8, 128).bfloat16(), torch.zeros(8, 128, requires_grad=True)
@@ -98,13 +112,85 @@ def test_every_kernel_of_bitwise_mode_compiles(capability):
     with compiling(capability) as kernels:
         for rows, width in ((1, 1), (1, 512), (256, 512)):
             dense.linear(x.new_zeros(rows, 512), x.new_zeros(width, 512), x.new_zeros(width))
-        rotary.rotate(dense.rms_norm(x, x[0, 0], 1e-6), x[0], tokens)
-        for slots in (None, spans):
-            attention.attend(x, x[:, :1], x[:, :1], attention.Sequences(spans, 8, slots=slots), 0.1)
-        router.expert_probs(logits, router.top_experts(logits, 8), True)
+        bitwise.head_product(x, x.new_zeros(8, 128, 512).mT)
+        dense.rms_norm(x, x[0, 0], 1e-6)
+        bitwise.add_and_norm(x[0], x[0], x[0, 0], 1e-6)
+        rotary.rotate(x, x[:, :1], x[0], tokens, True)
+        bitwise.rotate(x, x[:, :1], x[0, 0], x[0, 0], 1e-6, x[0], tokens, False, False)
+        for queries, slots in ((8, None), (8, spans), (1, spans)):
+            sequences = attention.Sequences(spans, queries, slots=slots)
+            attention.attend(x[:queries], x[:, :1], x[:, :1], sequences, 0.1)
+        latent = x.new_zeros(8, 8, 576)
+        attention.attend(
+            latent, latent[:, :1], latent[:, :1, :512], attention.Sequences(spans, 8, slots=spans), 0.1
+        )
+        router.route(logits, router.Routing(8, True))
+        router.route(logits, router.Routing(8, True, True, 2.5, 4, 2), logits[0])
         token_logprobs(logits, tokens).sum().backward()
     check(kernels, capability)
     assert {kernel.name for kernel in kernels.values()} == launched(BITWISE)
+
+
+@pytest.mark.parametrize(
+    ("name", "capability"),
+    [
+        pytest.param(name, c, marks=pytest.mark.long if (name, c) == ("k8v4", 90) else pytest.mark.slow)
+        for name in CACHE_FORMATS
+        for c in SHARED_MEMORY
+    ],
+)
+def test_attention_to_a_quantized_cache_compiles(name, capability):
+    fmt, x, spans = CACHE_FORMATS[name], torch.zeros(8, 8, 128).bfloat16(), torch.zeros(1, 4).int()
+    rows = torch.zeros(8, 1, fmt.row_bytes(128), dtype=torch.uint8)
+    with compiling(capability) as kernels:
+        for queries, slots in ((8, None), (8, spans), (1, spans)):
+            attention.attend_packed(
+                x[:queries], rows, fmt, attention.Sequences(spans, queries, slots=slots), 0.1
+            )
+    check(kernels, capability)
+    assert {kernel.name for kernel in kernels.values()} == launched(PACKED) | {
+        "_merge_splits"
+    }  # shared with BF16 keys
+
+
+@pytest.mark.parametrize(
+    ("fmt", "capability"),
+    [
+        pytest.param(
+            fmt,
+            capability,
+            id=f"{name_of(fmt)}-{capability}",
+            marks=pytest.mark.long if (name_of(fmt), capability) == FAST_ERROR else pytest.mark.slow,
+        )
+        for fmt in FORMATS
+        for capability in (90, 100, 103)
+    ],
+)
+def test_no_format_s_quantizer_has_a_fused_sum(fmt, capability):
+    with compiling(capability) as kernels:
+        quantize(torch.zeros(5, 512).bfloat16(), fmt)
+    check(kernels, capability)
+
+
+@triton.jit
+def square_and_add(x, PACKED: tl.constexpr):
+    value = tl.load(x)
+    if PACKED:
+        square = tl.inline_asm_elementwise("mul.rn.f32x2 $0, $1, $1;", "=l,l", [value], tl.int64, True, 1)
+        value = tl.inline_asm_elementwise(
+            "add.rn.f32x2 $0, $1, $2;", "=l,l,l", [square, value], tl.int64, True, 1
+        )
+    else:
+        value = value * value + value
+    tl.store(x, value)
+
+
+@pytest.mark.parametrize(("packed", "fusion"), [(False, False), (False, True), (True, False)])
+def test_a_fused_sum_is_found_even_where_fusion_is_turned_off(packed, fusion):
+    x = torch.zeros(1, dtype=torch.int64 if packed else torch.float32)
+    with compiling(100) as kernels:
+        square_and_add[(1,)](x, packed, enable_fp_fusion=fusion)
+    assert [bool(unasked_fusions(kernel)) for kernel in kernels.values()] == [packed or fusion]
 
 
 def test_a_table_of_addresses_is_kept_while_its_matrix_lives():
@@ -152,5 +238,5 @@ def test_kernels_in_the_interpreter(quick_interpreter_run):
 @pytest.mark.slow
 def test_everything_in_the_interpreter():
     selection = "not threads and not published and not refused"
-    files = "test_quantize.py", "test_linear.py", "test_routing.py", "test_bitwise.py"
+    files = "test_quantize.py", "test_linear.py", "test_routing.py", "test_bitwise.py", "test_kv_cache.py"
     assert_passes(interpret(*files, "-k", selection))

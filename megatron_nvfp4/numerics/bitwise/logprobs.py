@@ -24,30 +24,28 @@ def token_logprobs(logits: Tensor, tokens: Tensor, temperature: float = 1.0) -> 
     if not temperature > 0:
         raise InputError(f"The temperature is {temperature}; it must be above 0.")
     rows = logits.reshape(-1, logits.shape[-1])
-    return _TokenLogprobs.apply(rows, tokens.flatten().long(), _coldness(rows, temperature)).view(
-        tokens.shape
-    )
+    return _TokenLogprobs.apply(rows, tokens.flatten().long(), _inverse(rows, temperature)).view(tokens.shape)
 
 
 def log_softmax(logits: Tensor, temperature: float | Tensor) -> Tensor:
     """`token_logprobs` of every token, for a sampler. A tensor gives each row its own temperature."""
-    coldness = _coldness(logits, temperature)
-    peaks, logs = operators.log_normalizer(logits, coldness)
-    return (logits * coldness[:, None]).sub_(peaks[:, None]).sub_(logs[:, None])
+    inverse_temperature = _inverse(logits, temperature)
+    peaks, logs = operators.log_normalizer(logits, inverse_temperature)
+    return (logits * inverse_temperature[:, None]).sub_(peaks[:, None]).sub_(logs[:, None])
 
 
-def _coldness(logits: Tensor, temperature: float | Tensor) -> Tensor:
-    """The inverse of the temperature, after that was rounded to float32 as engines hold it."""
+def _inverse(logits: Tensor, temperature: float | Tensor) -> Tensor:
+    """One over the temperature, after that was rounded to float32 as engines hold it."""
     ones = logits.new_ones(len(logits), dtype=torch.float32)
     return ones / (ones * temperature)
 
 
 class _TokenLogprobs(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, tokens: Tensor, coldness: Tensor) -> Tensor:
-        peaks, logs = operators.log_normalizer(logits, coldness)
-        ctx.save_for_backward(logits, tokens, coldness, peaks + logs)
-        return (logits.gather(1, tokens[:, None])[:, 0] * coldness - peaks) - logs
+    def forward(ctx: Any, logits: Tensor, tokens: Tensor, inverse_temperature: Tensor) -> Tensor:
+        peaks, logs = operators.log_normalizer(logits, inverse_temperature)
+        ctx.save_for_backward(logits, tokens, inverse_temperature, peaks + logs)
+        return (logits.gather(1, tokens[:, None])[:, 0] * inverse_temperature - peaks) - logs
 
     @staticmethod
     @once_differentiable

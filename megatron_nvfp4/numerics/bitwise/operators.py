@@ -13,14 +13,32 @@ def dense_product(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.d
 
 
 @operator
+def head_product(x: Tensor, weights: Tensor) -> Tensor:
+    """`dense_product` of [rows, heads, inputs] with each head's own [outputs, inputs], in any layout."""
+    return x.new_empty(*x.shape[:2], weights.shape[1])
+
+
+@operator
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return x.new_empty(x.shape)
 
 
 @operator
-def rotate(x: Tensor, table: Tensor, positions: Tensor, backwards: bool) -> Tensor:
-    """Turns [tokens, heads, width]. A line of `table` holds cosines, then sines. Each product is rounded."""
-    return x.new_empty(x.shape)
+def add_and_norm(x: Tensor, branch: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """The rounded sum, and its `rms_norm`."""
+    return x.new_empty(x.shape), x.new_empty(x.shape)
+
+
+@operator
+def rotate(
+    query: Tensor, key: Tensor, query_gain: Tensor | None, key_gain: Tensor | None, eps: float,
+    table: Tensor, positions: Tensor, interleaved: bool, backwards: bool,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """Turns [tokens, heads, width], after each head's `rms_norm` if there is a gain.
+
+    A line of `table` holds cosines, then sines. Each product is rounded.
+    """
+    return query.new_empty(query.shape), key.new_empty(key.shape)
 
 
 @operator
@@ -29,30 +47,39 @@ def attend(
     step: int, most_queries: int, scale: float,
 ) -> Tensor:  # fmt: skip
     """Causal attention over `attention.Sequences`. Queries of no sequence get zeros."""
+    return query.new_empty(*query.shape[:2], value.shape[2])
+
+
+@operator
+def attend_packed(
+    query: Tensor, rows: Tensor, key_format: str | None, value_format: str | None, spans: Tensor,
+    slots: Tensor | None, step: int, most_queries: int, scale: float,
+) -> Tensor:  # fmt: skip
+    """`attend` to the rows of `cache_rows.pack`, with queries as wide as its keys and values."""
     return query.new_empty(query.shape)
 
 
 @operator
-def top_experts(logits: Tensor, count: int) -> Tensor:
-    """Each row's largest float32 logits, from the largest down. A tie goes to the lower expert."""
-    return logits.new_empty(logits.shape[0], count, dtype=torch.int64)
+def route(
+    logits: Tensor, bias: Tensor | None, given: Tensor | None, top: int, sigmoid: bool, normalizes: bool,
+    scale: float, groups: int, top_groups: int,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """From float32 logits, by `router.Routing`: the best experts, or the `given` ones, and their weights.
+
+    A tie goes to the lower expert or group. The weights do not depend on the order of the choices.
+    """
+    return logits.new_empty(len(logits), top, dtype=torch.int64), logits.new_empty(len(logits), top)
 
 
 @operator
-def expert_probs(logits: Tensor, chosen: Tensor, among_chosen: bool) -> Tensor:
-    """The chosen experts' shares of a softmax over all experts, or over them alone, in any order."""
-    return logits.new_empty(chosen.shape)
-
-
-@operator
-def log_normalizer(logits: Tensor, coldness: Tensor) -> tuple[Tensor, Tensor]:
-    """For z = logits·coldness, each row's max z, and log Σ exp(z - max z) or NaN if max z is not finite."""
-    return coldness.new_empty(coldness.shape), coldness.new_empty(coldness.shape)
+def log_normalizer(logits: Tensor, inverse_temperature: Tensor) -> tuple[Tensor, Tensor]:
+    """With z the scaled logits: each row's max z, and log Σ exp(z - max z) or NaN if max z is not finite."""
+    return inverse_temperature.new_empty(len(logits)), inverse_temperature.new_empty(len(logits))
 
 
 @operator
 def logprob_gradient(
-    grad: Tensor, logits: Tensor, tokens: Tensor, coldness: Tensor, normalizer: Tensor
+    grad: Tensor, logits: Tensor, tokens: Tensor, inverse_temperature: Tensor, normalizer: Tensor
 ) -> Tensor:
     """`normalizer` is the sum of `log_normalizer`'s two results."""
     return logits.new_empty(logits.shape)

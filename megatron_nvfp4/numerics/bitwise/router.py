@@ -1,5 +1,6 @@
 """Chooses a token's experts, weighs them, and adds their results."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -7,28 +8,33 @@ from torch import Tensor
 
 from megatron_nvfp4.numerics import operators as expert_operators
 from megatron_nvfp4.numerics.bitwise import operators
-from megatron_nvfp4.numerics.bitwise.dense import linear
 
 
-def route(hidden: Tensor, weight: Tensor, count: int, among_chosen: bool) -> tuple[Tensor, Tensor]:
-    """The chosen experts and their probabilities, [tokens, count] each."""
-    logits = router_logits(hidden, weight)
-    chosen = top_experts(logits, count)
-    return chosen, expert_probs(logits, chosen, among_chosen)
+@dataclass(frozen=True)
+class Routing:
+    top: int
+    normalizes: bool
+    """Whether the chosen experts' weights are made to add up to 1."""
+    sigmoid: bool = False
+    """Whether an expert's score is the sigmoid of its logit, or its share of a softmax."""
+    scale: float = 1.0
+    groups: int = 1
+    top_groups: int = 1
+    """Experts come from the best groups. A group counts its best two sigmoids, or its best logit."""
 
 
-def router_logits(hidden: Tensor, weight: Tensor) -> Tensor:
-    """Not rounded to BF16, where ties would be common."""
-    return linear(hidden, weight, dtype=torch.float32)
+def route(
+    logits: Tensor, routing: Routing, bias: Tensor | None = None, chosen: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """The experts and their weights, [tokens, top] each, without a gradient.
 
-
-def top_experts(logits: Tensor, count: int) -> Tensor:
-    return operators.top_experts(logits.detach(), count)
-
-
-def expert_probs(logits: Tensor, chosen: Tensor, among_chosen: bool) -> Tensor:
-    """Without a gradient: the trainer takes that from Megatron's router."""
-    return operators.expert_probs(logits.detach(), chosen, among_chosen)
+    `bias` counts for the choice alone. `chosen` replays an earlier choice.
+    """
+    bias, chosen = None if bias is None else bias.detach().float(), None if chosen is None else chosen.long()
+    return operators.route(
+        logits.detach(), bias, chosen, routing.top, routing.sigmoid, routing.normalizes,
+        routing.scale, routing.groups, routing.top_groups,
+    )  # fmt: skip
 
 
 def combine(results: Tensor, routing_map: Tensor) -> Tensor:

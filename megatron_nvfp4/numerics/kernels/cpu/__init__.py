@@ -8,8 +8,9 @@ from megatron_nvfp4.numerics.kernels.cpu.convert import (
     row_amax,
     widen,
 )
-from megatron_nvfp4.numerics.kernels.cpu.dense_product import dense_product
+from megatron_nvfp4.numerics.kernels.cpu.dense_product import dense_product, head_product
 from megatron_nvfp4.numerics.kernels.cpu.exponentials import attend
+from megatron_nvfp4.numerics.kernels.cpu.packed_attention import attend_packed
 from megatron_nvfp4.numerics.kernels.cpu.products import (
     packed_input_gradient,
     packed_product,
@@ -18,21 +19,23 @@ from megatron_nvfp4.numerics.kernels.cpu.products import (
 )
 from megatron_nvfp4.numerics.kernels.cpu.routing import add_rows, sort_by_expert
 from megatron_nvfp4.numerics.kernels.cpu.rowwise import (
-    expert_probs,
+    add_and_norm,
     log_normalizer,
     logprob_gradient,
     rms_norm,
     rotate,
+    route,
     swiglu,
-    top_experts,
 )
 from megatron_nvfp4.numerics.reference import swiglu_gradient
 
 __all__ = [
+    "add_and_norm",
     "add_rows",
     "attend",
+    "attend_packed",
     "dense_product",
-    "expert_probs",
+    "head_product",
     "log_normalizer",
     "logprob_gradient",
     "matrix_amax",
@@ -44,11 +47,11 @@ __all__ = [
     "quantize_rows",
     "rms_norm",
     "rotate",
+    "route",
     "row_amax",
     "sort_by_expert",
     "swiglu",
     "swiglu_gradient",
-    "top_experts",
     "weight_gradient",
     "widen",
 ]

@@ -29,6 +29,11 @@ def dense_product(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.d
     return (total if bias is None else total + bias.float()).to(dtype)
 
 
+def head_product(x: Tensor, weights: Tensor) -> Tensor:
+    heads = zip(x.unbind(1), weights.unbind(), strict=True)
+    return torch.stack([dense_product(rows, weight, None, x.dtype) for rows, weight in heads], 1)
+
+
 def multiply_into(total: Tensor, x: Tensor, weight: Tensor) -> None:
     if tail := -x.shape[1] % _LANES:
         x, weight = pad(x, (0, tail)), pad(weight, (0, tail))

@@ -27,7 +27,7 @@ def attend(
     query: Tensor, key: Tensor, value: Tensor, spans: Tensor, slots: Tensor | None,
     step: int, most_queries: int, scale: float,
 ) -> Tensor:  # fmt: skip
-    out = torch.zeros(query.shape)
+    out = torch.zeros(*query.shape[:2], value.shape[2])
     halves = (tensor.detach().contiguous().view(torch.uint16).numpy() for tensor in (key, value))
     table = np.empty((0, 0), np.int32) if slots is None else slots.contiguous().numpy()
     arrays = query.detach().float().contiguous().numpy(), *halves, spans.contiguous().numpy(), table
@@ -80,7 +80,7 @@ def _attend(
     first_head: int, last_head: int, query: Any, key: Any, value: Any, spans: Any, slots: Any,
     step: int, scale: float, out: Any,
 ) -> None:  # fmt: skip
-    group, width = query.shape[1] // key.shape[1], query.shape[2]
+    group, width = query.shape[1] // key.shape[1], value.shape[2]
     for sequence in range(len(spans)):
         first_query, queries, first_key, keys = spans[sequence]
         rows, scores = np.empty(keys, np.int64), np.empty(keys, np.float32)

@@ -3,9 +3,10 @@
 from megatron_nvfp4.numerics.kernels.gpu.activation import swiglu, swiglu_gradient
 from megatron_nvfp4.numerics.kernels.gpu.amax import matrix_amax, row_amax
 from megatron_nvfp4.numerics.kernels.gpu.attention import attend
-from megatron_nvfp4.numerics.kernels.gpu.dense_product import dense_product
+from megatron_nvfp4.numerics.kernels.gpu.dense_product import dense_product, head_product
 from megatron_nvfp4.numerics.kernels.gpu.dequantize import widen
 from megatron_nvfp4.numerics.kernels.gpu.log_softmax import log_normalizer, logprob_gradient
+from megatron_nvfp4.numerics.kernels.gpu.packed_attention import attend_packed
 from megatron_nvfp4.numerics.kernels.gpu.products import (
     packed_input_gradient,
     packed_product,
@@ -17,14 +18,17 @@ from megatron_nvfp4.numerics.kernels.gpu.quantize import (
     quantize_matrices_into,
     quantize_rows,
 )
+from megatron_nvfp4.numerics.kernels.gpu.router import route
 from megatron_nvfp4.numerics.kernels.gpu.routing import add_rows, sort_by_expert
-from megatron_nvfp4.numerics.kernels.gpu.rowwise import expert_probs, rms_norm, rotate, top_experts
+from megatron_nvfp4.numerics.kernels.gpu.rowwise import add_and_norm, rms_norm, rotate
 
 __all__ = [
+    "add_and_norm",
     "add_rows",
     "attend",
+    "attend_packed",
     "dense_product",
-    "expert_probs",
+    "head_product",
     "log_normalizer",
     "logprob_gradient",
     "matrix_amax",
@@ -36,11 +40,11 @@ __all__ = [
     "quantize_rows",
     "rms_norm",
     "rotate",
+    "route",
     "row_amax",
     "sort_by_expert",
     "swiglu",
     "swiglu_gradient",
-    "top_experts",
     "weight_gradient",
     "widen",
 ]

@@ -12,22 +12,22 @@ _ONE = tl.constexpr(FIXED_POINT_ONE)
 _STEP = 8192
 
 
-def log_normalizer(logits: Tensor, coldness: Tensor) -> tuple[Tensor, Tensor]:
+def log_normalizer(logits: Tensor, inverse_temperature: Tensor) -> tuple[Tensor, Tensor]:
     peaks, logs = (logits.new_empty(len(logits), dtype=torch.float32) for _ in range(2))
     logits = _whole_rows(logits)
     _log_normalizer[(len(logits),)](
-        logits, dense(coldness), peaks, logs, logits.stride(0), logits.shape[1], _STEP,
+        logits, dense(inverse_temperature), peaks, logs, logits.stride(0), logits.shape[1], _STEP,
         num_warps=16, enable_fp_fusion=False,
     )  # fmt: skip
     return peaks, logs
 
 
 def logprob_gradient(
-    grad: Tensor, logits: Tensor, tokens: Tensor, coldness: Tensor, normalizer: Tensor
+    grad: Tensor, logits: Tensor, tokens: Tensor, inverse_temperature: Tensor, normalizer: Tensor
 ) -> Tensor:
     logits, out = _whole_rows(logits), logits.new_empty(logits.shape)
     _logprob_gradient[len(logits), triton.cdiv(logits.shape[1], _STEP)](
-        dense(grad), logits, dense(tokens), dense(coldness), dense(normalizer), out,
+        dense(grad), logits, dense(tokens), dense(inverse_temperature), dense(normalizer), out,
         logits.stride(0), logits.shape[1], _STEP, num_warps=8,
     )  # fmt: skip
     return out
@@ -40,11 +40,11 @@ def _whole_rows(logits: Tensor) -> Tensor:
 
 @triton.jit
 def _log_normalizer(
-    logits: tl.tensor, coldness: tl.tensor, peaks: tl.tensor, logs: tl.tensor, stride: tl.tensor,
+    logits: tl.tensor, inverse_temperature: tl.tensor, peaks: tl.tensor, logs: tl.tensor, stride: tl.tensor,
     WIDTH: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
-    line, factor = logits + row * stride, tl.load(coldness + row)
+    line, factor = logits + row * stride, tl.load(inverse_temperature + row)
     highest = tl.full((STEP,), float("-inf"), tl.float32)
     for start in range(0, WIDTH, STEP):
         highest = tl.maximum(highest, _load(line, start, WIDTH, STEP), propagate_nan=tl.PropagateNan.ALL)
@@ -59,11 +59,11 @@ def _log_normalizer(
 
 @triton.jit
 def _logprob_gradient(
-    grad: tl.tensor, logits: tl.tensor, tokens: tl.tensor, coldness: tl.tensor, normalizer: tl.tensor,
-    out: tl.tensor, stride: tl.tensor, WIDTH: tl.constexpr, STEP: tl.constexpr,
+    grad: tl.tensor, logits: tl.tensor, tokens: tl.tensor, inverse_temperature: tl.tensor,
+    normalizer: tl.tensor, out: tl.tensor, stride: tl.tensor, WIDTH: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     row, start = tl.program_id(0).to(tl.int64), tl.program_id(1) * STEP
-    column, factor = start + tl.arange(0, STEP), tl.load(coldness + row)
+    column, factor = start + tl.arange(0, STEP), tl.load(inverse_temperature + row)
     probs = tl.exp(_load(logits + row * stride, start, WIDTH, STEP) * factor - tl.load(normalizer + row))
     slope = (column == tl.load(tokens + row)).to(tl.float32) - probs
     tl.store(out + row * WIDTH + column, slope * (tl.load(grad + row) * factor), column < WIDTH)

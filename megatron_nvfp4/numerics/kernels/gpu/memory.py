@@ -21,6 +21,11 @@ def dense(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
+def whole_heads(x: Tensor) -> Tensor:
+    """[rows, heads, width], with a copy only if a head's columns are not neighbours."""
+    return x if x.stride(2) == 1 else x.contiguous()
+
+
 def optional_dense(x: Tensor | None) -> Tensor | None:
     return None if x is None else x.contiguous()
 

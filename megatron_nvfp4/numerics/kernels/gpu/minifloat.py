@@ -22,8 +22,8 @@ def round_e4m3(size: tl.tensor) -> tl.tensor:
     """The nearest E4M3 value to a magnitude, as float32. NaN becomes 448."""
     size = tl.minimum(size, 448.0)
     # Adding 2^20 times the power of two below leaves three bits after the leading one.
-    shift = tl.maximum(float_of(bits_of(size) & 0x7F800000), 2.0**-6) * 2.0**20
-    return (size + shift) - shift
+    power = tl.maximum(float_of(bits_of(size) & 0x7F800000), 2.0**-6)
+    return tl.fma(power, -(2.0**20), tl.fma(power, 2.0**20, size))
 
 
 @triton.jit

@@ -25,6 +25,7 @@ from megatron_nvfp4.numerics.kernels.gpu.minifloat import (
     round_e2m1,
     round_e4m3,
 )
+from megatron_nvfp4.numerics.kernels.gpu.sums import product_to_add
 
 PLAIN, MAE, MSE = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 FLOAT32_MAX = tl.constexpr(3.4028234663852886e38)
@@ -145,7 +146,8 @@ def _defined_error(
     total = 0.0
     for j in tl.static_range(16):
         size = tl.abs(x[j])
-        product = _saturate(x[j] * factor) * scale
-        difference = tl.where(fast_error, product - size * encode, tl.div_rn(product * amax, ceiling) - size)
-        total += tl.where(error == MSE, difference * difference, tl.abs(difference))
+        product = product_to_add(_saturate(x[j] * factor), scale)
+        fast = product - product_to_add(size, encode)
+        difference = tl.where(fast_error, fast, tl.div_rn(product * amax, ceiling) - size)
+        total += tl.where(error == MSE, product_to_add(difference, difference), tl.abs(difference))
     return total

@@ -1,130 +1,131 @@
-"""The norm, the rotary embedding and the router, each of which treats every row alike."""
+"""The norm and the rotary embedding, which treat every row alike."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from megatron_nvfp4.numerics.kernels.gpu.memory import dense
-from megatron_nvfp4.numerics.kernels.gpu.minifloat import bits_of
+from megatron_nvfp4.numerics.kernels.gpu.hardware import await_inputs, starts_early
+from megatron_nvfp4.numerics.kernels.gpu.memory import dense, optional_dense, whole_heads
 from megatron_nvfp4.numerics.kernels.gpu.sums import sum_by_neighbours
 
 _TILE = 2048
-_ROUTER_TILE = 128
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return _normalize(x, None, None, weight, eps)
+
+
+def add_and_norm(x: Tensor, branch: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    total = x.new_empty(x.shape)
+    return total, _normalize(x, dense(branch), total, weight, eps)
+
+
+def _normalize(x: Tensor, branch: Tensor | None, total: Tensor | None, weight: Tensor, eps: float) -> Tensor:
     out = x.new_empty(x.shape)
-    grid, rows, columns = _tiling(len(x), x.shape[1], _TILE)
-    _rms_norm[grid](
-        dense(x), dense(weight), out, len(x), eps, x.shape[1], rows, columns, enable_fp_fusion=False
-    )
-    return out
-
-
-def rotate(x: Tensor, table: Tensor, positions: Tensor, backwards: bool) -> Tensor:
-    (tokens, heads, width), out = x.shape, x.new_empty(x.shape)
-    grid, rows, columns = _tiling(tokens * heads, width // 2, _TILE // 2)
-    _rotate[grid](
-        dense(x), table, dense(positions), out, tokens * heads, -1.0 if backwards else 1.0,
-        heads, width // 2, rows, columns, enable_fp_fusion=False,
+    rows, columns = row_tiling(x.shape[1], _TILE)
+    _rms_norm[(triton.cdiv(len(x), rows),)](
+        dense(x), branch, dense(weight), total, out, len(x), eps, x.shape[1], rows, columns,
+        enable_fp_fusion=False, launch_pdl=starts_early(x),
     )  # fmt: skip
     return out
 
 
-def top_experts(logits: Tensor, count: int) -> Tensor:
-    chosen = logits.new_empty(len(logits), count, dtype=torch.int64)
-    grid, rows, columns = _tiling(len(logits), logits.shape[1], _ROUTER_TILE)
-    _top_experts[grid](dense(logits), chosen, len(logits), logits.shape[1], count, rows, columns, num_warps=1)
-    return chosen
-
-
-def expert_probs(logits: Tensor, chosen: Tensor, among_chosen: bool) -> Tensor:
-    probs = logits.new_empty(chosen.shape)
-    grid, rows, columns = _tiling(len(logits), logits.shape[1], _ROUTER_TILE)
-    _expert_probs[grid](
-        dense(logits), dense(chosen), probs, len(logits), logits.shape[1], chosen.shape[1], among_chosen,
-        rows, columns, num_warps=1, enable_fp_fusion=False,
+def rotate(
+    query: Tensor, key: Tensor, query_gain: Tensor | None, key_gain: Tensor | None, eps: float,
+    table: Tensor, positions: Tensor, interleaved: bool, backwards: bool,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    query, key, (tokens, _, width) = whole_heads(query), whole_heads(key), query.shape
+    outs, (rows, columns) = (query.new_empty(query.shape), key.new_empty(key.shape)), row_tiling(width, 512)
+    _rotate[(sum(triton.cdiv(tokens * x.shape[1], rows) for x in outs),)](
+        query, key, optional_dense(query_gain), optional_dense(key_gain), *outs, table, dense(positions),
+        tokens, eps, -1.0 if backwards else 1.0, (query.shape[1], *query.stride()[:2]),
+        (key.shape[1], *key.stride()[:2]), width, table.shape[1] // 2, interleaved, rows, columns,
+        num_warps=2, enable_fp_fusion=False, launch_pdl=starts_early(query),
     )  # fmt: skip
-    return probs
+    return outs
 
 
-def _tiling(rows: int, width: int, elements: int) -> tuple[tuple[int], int, int]:
-    """The grid, and a program's rows and padded columns."""
+def row_tiling(width: int, elements: int) -> tuple[int, int]:
+    """A program's rows and padded columns."""
     columns = 1 << (width - 1).bit_length()
-    height = max(elements // columns, 1)
-    return (-(-rows // height),), height, columns
+    return max(elements // columns, 1), columns
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _rms_norm(
-    x: tl.tensor, weight: tl.tensor, out: tl.tensor, rows: tl.int64, eps: tl.tensor,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    x: tl.tensor, branch: tl.tensor, weight: tl.tensor, total: tl.tensor, out: tl.tensor, rows: tl.int64,
+    eps: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs()
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, COLUMNS)[None, :]
-    inside = (row < rows) & (column < WIDTH)
-    values = tl.load(x + row * WIDTH + column, inside, 0.0).to(tl.float32)
-    size = tl.sqrt_rn(sum_by_neighbours(values * values) * (1 / WIDTH) + eps)
-    normal = values * tl.div_rn(tl.full(size.shape, 1.0, tl.float32), size)
-    gain = tl.load(weight + column, column < WIDTH).to(tl.float32)
-    tl.store(out + row * WIDTH + column, normal * gain, inside)
+    inside, at = (row < rows) & (column < WIDTH), row * WIDTH + column
+    values, gain = _load(x + at, inside), _load(weight + column, column < WIDTH)
+    if branch is not None:
+        values = _rounded(values + _load(branch + at, inside))
+        tl.store(total + at, values, inside)
+    tl.store(out + at, values * _inverse_size(values, eps, WIDTH) * gain, inside)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["tokens"])
 def _rotate(
-    x: tl.tensor, table: tl.tensor, positions: tl.tensor, out: tl.tensor, rows: tl.int64, sign: tl.tensor,
-    HEADS: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    query: tl.tensor, key: tl.tensor, query_gain: tl.tensor, key_gain: tl.tensor, query_out: tl.tensor,
+    key_out: tl.tensor, table: tl.tensor, positions: tl.tensor, tokens: tl.int64, eps: tl.tensor,
+    sign: tl.tensor, QUERY: tl.constexpr, KEY: tl.constexpr, WIDTH: tl.constexpr, HALF: tl.constexpr,
+    INTERLEAVED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.arange(0, COLUMNS)[None, :]
-    inside, at = (row < rows) & (column < HALF), row * (2 * HALF) + column
-    angle = table + tl.load(positions + row // HEADS, row < rows, 0) * (2 * HALF) + column
-    cos, sin = tl.load(angle, inside).to(tl.float32), tl.load(angle + HALF, inside).to(tl.float32) * sign
-    first, second = tl.load(x + at, inside).to(tl.float32), tl.load(x + at + HALF, inside).to(tl.float32)
-    tl.store(out + at, _rounded(first * cos) - _rounded(second * sin), inside)
-    tl.store(out + at + HALF, _rounded(second * cos) + _rounded(first * sin), inside)
+    """`QUERY` and `KEY` hold the number of heads, and the strides of tokens and heads."""
+    await_inputs()
+    tile, query_tiles = tl.program_id(0).to(tl.int64), tl.cdiv(tokens * QUERY[0], ROWS)
+    if tile < query_tiles:
+        _rotate_rows(
+            query, query_gain, query_out, table, positions, tile, tokens, eps, sign,
+            QUERY[0], QUERY[1], QUERY[2], WIDTH, HALF, INTERLEAVED, ROWS, COLUMNS,
+        )  # fmt: skip
+    else:
+        _rotate_rows(
+            key, key_gain, key_out, table, positions, tile - query_tiles, tokens, eps, sign,
+            KEY[0], KEY[1], KEY[2], WIDTH, HALF, INTERLEAVED, ROWS, COLUMNS,
+        )  # fmt: skip
+
+
+@triton.jit
+def _rotate_rows(
+    x: tl.tensor, gain: tl.tensor, out: tl.tensor, table: tl.tensor, positions: tl.tensor, tile: tl.tensor,
+    tokens: tl.tensor, eps: tl.tensor, sign: tl.tensor, HEADS: tl.constexpr, TOKEN_STRIDE: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr, WIDTH: tl.constexpr, HALF: tl.constexpr, INTERLEAVED: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    row, column = tile * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    present = row < tokens * HEADS
+    inside, turns = present & (column < WIDTH), present & (column < 2 * HALF)
+    if INTERLEAVED:
+        first, pair, partner = column % 2 == 0, column // 2, column ^ 1
+    else:
+        first, pair, partner = column < HALF, column % HALF, (column + HALF) % (2 * HALF)
+    line = x + row // HEADS * TOKEN_STRIDE + row % HEADS * HEAD_STRIDE
+    own, other = _load(line + column, inside), _load(line + partner, turns)
+    angle = table + tl.load(positions + row // HEADS, present, 0) * (2 * HALF) + pair
+    cos, sin = _load(angle, turns), _load(angle + HALF, turns) * tl.where(first, -sign, sign)
+    if gain is not None:
+        inverse = _inverse_size(own, eps, WIDTH)
+        own = _rounded(own * inverse * _load(gain + column, column < WIDTH))
+        other = _rounded(other * inverse * _load(gain + partner, column < 2 * HALF))
+    turned = tl.where(turns, _rounded(own * cos) + _rounded(other * sin), own)
+    tl.store(out + row * WIDTH + column, turned, inside)
+
+
+@triton.jit
+def _inverse_size(values: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    size = tl.sqrt_rn(sum_by_neighbours(values * values) * (1 / WIDTH) + eps)
+    return tl.div_rn(tl.full(size.shape, 1.0, tl.float32), size)
+
+
+@triton.jit
+def _load(pointers: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    return tl.load(pointers, inside, 0.0).to(tl.float32)
 
 
 @triton.jit
 def _rounded(x: tl.tensor) -> tl.tensor:
     return x.to(tl.bfloat16).to(tl.float32)
-
-
-@triton.jit(do_not_specialize=["rows"])
-def _top_experts(
-    logits: tl.tensor, chosen: tl.tensor, rows: tl.int64,
-    EXPERTS: tl.constexpr, TOP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    expert = tl.arange(0, COLUMNS)[None, :]
-    values = tl.load(logits + row * EXPERTS + expert, (row < rows) & (expert < EXPERTS), 0.0)
-    # Integers in the order of the logits, with NaN first, and 0 for an expert that is out of the race.
-    rank = tl.where(values < 0, bits_of(values) ^ 0xFFFFFFFF, bits_of(values) | 0x80000000)
-    rank = tl.where(expert < EXPERTS, rank, 0)
-    for choice in tl.static_range(TOP):
-        best = tl.min(tl.where(rank == tl.max(rank, 1, keep_dims=True), expert, COLUMNS), 1, keep_dims=True)
-        tl.store(chosen + row * TOP + choice, best, row < rows)
-        rank = tl.where(expert == best, 0, rank)
-
-
-@triton.jit(do_not_specialize=["rows"])
-def _expert_probs(
-    logits: tl.tensor, chosen: tl.tensor, probs: tl.tensor, rows: tl.int64, EXPERTS: tl.constexpr,
-    TOP: tl.constexpr, AMONG_CHOSEN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    expert = tl.arange(0, COLUMNS)[None, :]
-    counted = (row < rows) & (expert < EXPERTS)
-    values = tl.load(logits + row * EXPERTS + expert, counted)
-    if AMONG_CHOSEN:
-        counted = tl.zeros((ROWS, COLUMNS), tl.int1)
-        for index in tl.static_range(TOP):
-            counted |= expert == tl.load(chosen + row * TOP + index, row < rows, 0)
-    values = tl.where(counted, values, float("-inf"))
-    peak = tl.max(values, 1, keep_dims=True)
-    total = sum_by_neighbours(tl.exp(values - peak))
-    choice = tl.arange(0, triton.next_power_of_2(TOP))[None, :]
-    inside = (row < rows) & (choice < TOP)
-    own = tl.load(logits + row * EXPERTS + tl.load(chosen + row * TOP + choice, inside, 0), inside)
-    tl.store(probs + row * TOP + choice, tl.div_rn(tl.exp(own - peak), total.broadcast_to(own.shape)), inside)

@@ -20,6 +20,12 @@ def sum_by_halves(x: tl.tensor) -> tl.tensor:
     return x
 
 
+@triton.jit
+def product_to_add(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Rounded before it is added. For Blackwell, Triton 3.6 fuses the two despite `enable_fp_fusion`."""
+    return tl.inline_asm_elementwise("mul.rn.f32 $0, $1, $2;", "=f,f,f", [a, b], tl.float32, True, 1)
+
+
 @triton.constexpr_function
 def _halvings(width: int) -> int:
     return width.bit_length() - 1

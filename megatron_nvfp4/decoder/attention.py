@@ -1,0 +1,74 @@
+"""Rotates queries and keys, caches keys and values, and attends. Tensors are [rows, heads, width]."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from megatron_nvfp4.formats import CacheFormat
+from megatron_nvfp4.numerics.bitwise import operators
+from megatron_nvfp4.numerics.bitwise.attention import Sequences, attend, attend_packed
+from megatron_nvfp4.numerics.bitwise.autograd import with_gradient_of
+from megatron_nvfp4.numerics.bitwise.rotary import Rotary, rotate
+from megatron_nvfp4.numerics.cache_rows import pack, padded, rounded, spread
+
+
+class Cache(Protocol):
+    def __call__(self, layer: int, /, *new: Tensor) -> tuple[Tensor, ...]:
+        """Takes the batch's keys and values, latents or packed rows. Gives all that its `sequences` name."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The tokens of one forward pass, in rows."""
+
+    positions: Tensor
+    longest: int
+    """No position reaches it."""
+    sequences: Sequences
+    cache: Cache
+    formats: Mapping[int, CacheFormat] = field(default_factory=dict)
+    """Of the layers whose cache is quantized."""
+
+
+class HeadNorms(NamedTuple):
+    query: Tensor
+    key: Tensor
+    epsilon: float
+
+
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, batch: Batch, layer: int, rotary: Rotary, scale: float,
+    norms: HeadNorms | None = None,
+) -> Tensor:  # fmt: skip
+    """[rows, heads * width]. Every side attends to what its cache gives back, the new tokens included.
+
+    A sampler passes `norms`, which then cost no launch of their own. Megatron has applied them already.
+    """
+    angles = rotary.table(batch.longest, query.device), batch.positions, rotary.interleaved
+    if norms is None:
+        query, key = rotate(query, key, *angles)
+    else:
+        query, key = operators.rotate(query, key, *norms, *angles, False)
+    return cache_and_attend(query, key, value, batch, layer, scale).flatten(1)
+
+
+def cache_and_attend(
+    query: Tensor, key: Tensor, value: Tensor, batch: Batch, layer: int, scale: float
+) -> Tensor:
+    fmt, sequences, width = batch.formats.get(layer), batch.sequences, value.shape[2]
+    if fmt is None:
+        keys, values = batch.cache(layer, key, value)
+        return attend(query, keys, values, sequences, scale)
+    query, key, value, scale = spread(query), spread(key), padded(value), scale / fmt.padded(width)
+    if (whole := sequences.whole) is None:
+        (rows,) = batch.cache(layer, pack(key, value, fmt))
+        return attend_packed(query, rows, fmt, sequences, scale)[..., :width]
+    # A trainer's cache only gathers other ranks' tokens, and must carry their gradients back.
+    return with_gradient_of(
+        lambda q, k, v: whole.attend(q, rounded(k, fmt.keys), rounded(v, fmt.values), scale),
+        lambda q, k, v: attend_packed(q, pack(k, v, fmt), fmt, sequences, scale),
+        query,
+        *batch.cache(layer, key, value),
+    )[..., :width]

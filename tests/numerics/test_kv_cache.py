@@ -1,0 +1,106 @@
+"""The rows of a quantized KV cache, and attention to them."""
+
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from megatron_nvfp4 import InputError
+from megatron_nvfp4.decoder.attention import Batch, cache_and_attend
+from megatron_nvfp4.formats import CacheFormat
+from megatron_nvfp4.numerics import MXFP8, NVFP4, reference
+from megatron_nvfp4.numerics.bitwise.attention import Sequences, WholeSequences, attend_packed
+from megatron_nvfp4.numerics.cache_rows import as_cached, pack, padded, spread, unpack
+
+FOUR, EIGHT = NVFP4(scaling="per_token", four_over_six="mse", e4m3_max=256), MXFP8()
+FORMATS = {
+    "k8v4": CacheFormat(EIGHT, FOUR),
+    "k4v4": CacheFormat(FOUR, FOUR),
+    "k8v8": CacheFormat(EIGHT, EIGHT),
+    "k4v16": CacheFormat(NVFP4(scaling="per_token"), None),
+    "k16v8": CacheFormat(None, EIGHT),
+}
+
+
+def normal(device, *shape):
+    return torch.randn(shape).bfloat16().to(device)
+
+
+def error(found, expected):
+    return float((found.float() - expected.float()).detach().norm() / expected.detach().float().norm())
+
+
+def test_a_row_has_the_stated_bytes(device):
+    key, value = normal(device, 2, 5, 3, 128)
+    codes8, scales8 = reference.quantize_mxfp8(key.cpu().view(15, 128))
+    amax = value.cpu().view(15, 128).float().abs().amax(1)
+    codes4, scales4 = reference.quantize_nvfp4(value.cpu().view(15, 128), amax, FOUR)
+    expected = torch.cat([codes8, codes4, amax[:, None].view(torch.uint8), scales8, scales4], 1)
+    assert pack(key, value, FORMATS["k8v4"]).cpu().equal(expected.view(5, 3, 208))
+    assert [fmt.row_bytes(128) for fmt in FORMATS.values()] == [208, 160, 272, 336, 400]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_row_depends_on_no_other_and_holds_what_the_trainer_sees(name, device):
+    fmt, (key, value) = FORMATS[name], normal(device, 2, 9, 2, 24)
+    key[5:], value[5:] = key[5:] * 1000, value[5:] / 1000
+    rows = pack(spread(key), padded(value), fmt)
+    assert rows[:5].equal(pack(spread(key[:5]), padded(value[:5]), fmt))
+    (keys, values), seen = unpack(rows, 24, fmt), as_cached(key, value, fmt)
+    assert values[..., :24].equal(seen[1]) and error(seen[0], key) < 0.12
+    query = normal(device, 9, 2, 24)
+    scores = (spread(query).float() * keys.float()).sum(2) / 32
+    assert error(scores, (query.float() * seen[0].float()).sum(2)) < 0.02
+
+
+def test_the_rotation_is_sylvesters(device):
+    expected = torch.ones(1, 1)
+    for _ in range(6):
+        expected = torch.kron(torch.tensor([[1.0, 1], [1, -1]]), expected)
+    assert spread(torch.eye(64, dtype=torch.bfloat16, device=device)).cpu().float().equal(expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "width", "length"),
+    [("k8v4", 128, 600), ("k4v4", 64, 135), ("k8v8", 32, 135), ("k4v16", 24, 135), ("k16v8", 16, 135)],
+)
+def test_training_prefill_and_decoding_give_the_same_bits(name, width, length, device):
+    fmt, scale = FORMATS[name], width**-0.5
+    inputs = [normal(device, length, heads, width).requires_grad_() for heads in (2, 1, 1)]
+    inputs[2].data *= torch.rand(length, 1, 1).to(inputs[2]) * 4  # so that each outer scale matters
+    positions = torch.arange(length, device=device)
+    whole = WholeSequences((length,)).sequences(device)
+    out = cache_and_attend(*inputs, Batch(positions, length, whole, lambda _, *new: new, {0: fmt}), 0, scale)
+
+    def ordinary(*tensors):
+        heads_first = (tensor.float().transpose(0, 1)[None] for tensor in tensors)
+        result = scaled_dot_product_attention(*heads_first, is_causal=True, scale=scale, enable_gqa=True)
+        return result[0].transpose(0, 1)
+
+    expected = ordinary(inputs[0], *as_cached(*inputs[1:], fmt))
+    assert error(out, expected) < 0.008 < 0.02 < error(out, ordinary(*inputs))
+    slope = normal(device, *out.shape)
+    gradients = (torch.autograd.grad(result, inputs, slope.to(result)) for result in (out, expected))
+    assert max(map(error, *gradients)) < 0.015
+
+    slots = torch.randperm(length + 3, device=device)[None, :length].int()
+    stored = torch.full((length + 3, 1, fmt.row_bytes(width)), 255, dtype=torch.uint8, device=device)
+    for start, stop in ((0, 1), (1, 64), (64, 65), (65, length - 1), (length - 1, length)):
+
+        def cache(_, rows, lines=slots[0, start:stop]):
+            stored[lines] = rows
+            return (stored,)
+
+        spans = torch.tensor([[0, stop - start, 0, stop]], dtype=torch.int32, device=device)
+        batch = Batch(
+            positions[start:stop], length, Sequences(spans, stop - start, slots=slots), cache, {0: fmt}
+        )
+        with torch.no_grad():
+            assert cache_and_attend(*(x[start:stop] for x in inputs), batch, 0, scale).equal(out[start:stop])
+
+
+def test_rows_of_another_format_are_refused():
+    x = normal("cpu", 4, 1, 64)
+    with pytest.raises(InputError, match="do not fit a cache"):
+        attend_packed(
+            x, pack(x, x, FORMATS["k4v4"]), FORMATS["k8v4"], WholeSequences((4,)).sequences("cpu"), 1
+        )
