@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from megatron_nvfp4.audit import compare, sampler_flags
+from megatron_nvfp4.audit import compare, limits, sampler_flags
 from megatron_nvfp4.audit.checkpoint.checks import check_contents, checkpoint_side
 from megatron_nvfp4.audit.checkpoint.config import read_checkpoint
 from megatron_nvfp4.audit.frameworks import sampler_launch, trainer_launch
+from megatron_nvfp4.audit.frameworks.miles import is_miles
 from megatron_nvfp4.audit.launch import Launch
 from megatron_nvfp4.audit.report import Report
 from megatron_nvfp4.audit.sampler import Sampler
@@ -18,6 +19,7 @@ from megatron_nvfp4.formats import FORMATS
 from megatron_nvfp4.models import plan_model
 from megatron_nvfp4.models.shapes import ModelShapes
 from megatron_nvfp4.recipe import Recipe
+from megatron_nvfp4.targets.miles import SCALE_WARNING
 
 
 def audit(
@@ -36,6 +38,7 @@ def audit(
         report.warning(
             "no-input", "Nothing was audited. Give --trainer-env, --rollout-env, --te-config or --checkpoint."
         )
+    in_miles = any(launch and is_miles(launch) for launch in (trainer, rollout))
     trainer, rollout = trainer and trainer_launch(trainer), rollout and sampler_launch(rollout, shapes)
     for doubt in dict.fromkeys(doubt for launch in (trainer, rollout) if launch for doubt in launch.doubts):
         report.warning("script", doubt)
@@ -48,7 +51,9 @@ def audit(
     if checkpoint:
         stored = checkpoint_side(checkpoint, sampler.engine if sampler else "sglang", shapes, report)
         # An engine that quantizes while loading decides the layers itself.
-        if declaration or not (sampler and (sampler.online or "ignore" in sampler.options)):
+        decides = sampler and (sampler.online or sampler.recipe or "ignore" in sampler.options)
+        requantized = sampler and sampler.recipe and declaration and declaration.algorithm == "FP8"
+        if (declaration and not requantized) or not decides:
             sides.append(stored)
     hinted = any(mentions_nvfp4(launch.env) for launch in (trainer, sampler and sampler.launch) if launch)
     expected = _format_in(sides) or (
@@ -72,11 +77,16 @@ def audit(
             )
         )
         sampler_flags.check_method(sampler, sides, report)
+        served = sampler.recipe or (checkpoint and checkpoint.recipe) or recipe
+        limits.check_sampler(sampler, plan_model(served, shapes) if served else None, report)
 
     compare.compare_quantizers(sides, report, through_plugin=bool(sampler and sampler.plugin))
     compare.compare_layers(sides, shapes, report)
+    compare.compare_caches(sides, report)
     if expected == "nvfp4":
         compare.compare_expert_shards(sides, report)
+        if in_miles and sampler and not (sampler.plugin or sampler.online):
+            report.warning("miles-quantizer", SCALE_WARNING)
         if sampler:
             sampler_flags.check_nvfp4_backend(sampler, report)
     if sampler and (formats := next((side.formats for side in reversed(sides) if side.formats), None)):
@@ -113,5 +123,5 @@ def _note_missing(
         report.note("The trainer's variables were not given (--trainer-env).")
     if sampler is None or sampler.launch.env is None:
         report.note("The sampler's variables were not given (--rollout-env).")
-    if not has_checkpoint and not (sampler and sampler.online):
+    if not has_checkpoint and not (sampler and (sampler.online or sampler.recipe)):
         report.note("The sampler's layers and weights were not checked: they come from --checkpoint.")

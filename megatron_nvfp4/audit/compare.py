@@ -6,6 +6,7 @@ from typing import NamedTuple
 from megatron_nvfp4.audit.report import Report
 from megatron_nvfp4.audit.side import Formats, Setting, Side, describe_linears
 from megatron_nvfp4.models.shapes import Linear, ModelShapes
+from megatron_nvfp4.recipe.layer_selection import format_layers
 from megatron_nvfp4.targets.engine import BATCH_SCALE_WARNING, STATIC_SCALE_WARNING
 
 RECIPE = "the recipe"
@@ -147,3 +148,16 @@ def compare_expert_shards(sides: list[Side], report: Report) -> None:
             f"Expert tensor parallel size: {stances}. A split expert's per-token and weight scales each "
             f"cover one slice, so the sides round differently. Keep experts whole: {fixes}.",
         )
+
+
+def compare_caches(sides: list[Side], report: Report) -> None:
+    known = [(side.name, side.caches) for side in sides if side.caches is not None]
+    for name, theirs in known[1:]:
+        first, ours = known[0]
+        if layers := [layer for layer in sorted({*ours, *theirs}) if ours.get(layer) != theirs.get(layer)]:
+            report.error(
+                "kv-cache",
+                f"In layers {format_layers(layers)}, {first} and {name} differ in kv_cache: the first has "
+                f"{ours.get(layers[0], 'BF16')}, and the second {theirs.get(layers[0], 'BF16')}. Give both "
+                "the settings of `emit --plugin` for one recipe.",
+            )

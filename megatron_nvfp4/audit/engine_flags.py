@@ -6,6 +6,7 @@ from typing import Any
 
 from megatron_nvfp4.audit.launch import Launch, flag_name
 from megatron_nvfp4.errors import InputError
+from megatron_nvfp4.targets.limits import NO_PREFILL_GRAPHS, limited_flags
 
 ENGINES = ("sglang", "vllm")
 SGLANG_FLAGS = ("--moe-runner-backend", "--tp-size", "--tp", "--ep-size", "--model-path")
@@ -24,6 +25,16 @@ READ = (
     "--enforce-shared-experts-fusion",
     "--enable-waterfill",
 )
+# Other names of the flags that targets/limits.py reads.
+_ALIASES = {
+    "sglang": {
+        "--pipeline-parallel-size": "--pp-size",
+        "--moe-data-parallel-size": "--moe-dp-size",
+        "--attention-context-parallel-size": "--attn-cp-size",
+        "--decode-context-parallel-size": "--dcp-size",
+    },
+    "vllm": {"-pp": "--pipeline-parallel-size", "-dp": "--data-parallel-size", "-sc": "--speculative-config"},
+}
 _MODULES = {"sglang.launch_server": "sglang", "vllm.entrypoints.openai.api_server": "vllm"}
 _DEEPEST = 8
 _WHOLE_NAMES = ("--model", "--")
@@ -47,6 +58,25 @@ def in_full(launch: Launch) -> Launch:
             if len(meant) == 1 or (meant and name in "--quantization"):
                 words[index] = min(meant, key=len) + word[len(name) :]
     return replace(launch, words=words)
+
+
+def flag_values(launch: Launch, engine: str) -> dict[str, object]:
+    """Each flag's last value, under its name in targets/limits.py. A switch is True."""
+    values: dict[str, object] = {}
+    for word, following in zip(launch.words, [*launch.words[1:], "--"], strict=False):
+        if name := flag_name(word):
+            name = name.partition(".")[0]
+            value: object = word.partition("=")[2] if "=" in word else following.startswith("--") or following
+            if engine == "vllm" and name.startswith("--no-"):
+                name, value = f"--{name[5:]}", False
+            meant = [flag for flag in (*limited_flags(engine), *_ALIASES[engine]) if flag.startswith(name)]
+            name = meant[0] if len(meant) == 1 and name.startswith("--") else name
+            values[_ALIASES[engine].get(name, name)] = value
+    if engine == "sglang" and "--cuda-graph-config" not in values:
+        implied = "disabled" if launch.has(NO_PREFILL_GRAPHS, "--disable-cuda-graph") else "default"
+        graphs = values.get("--cuda-graph-backend-prefill", implied)
+        values[NO_PREFILL_GRAPHS] = graphs == "disabled" or values.get("--device") == "cpu"
+    return values
 
 
 def is_switched_on(launch: Launch, *flags: str) -> bool:

@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Literal
 
 from megatron_nvfp4.errors import InputError
+from megatron_nvfp4.recipe import Recipe, load_recipe
+from megatron_nvfp4.recipe.loading import recipe_from_yaml
 
 # The variables that can change a number. The rest of a user's environment is never interpreted.
 RELEVANT_VARIABLE = re.compile(
     r"(NVTE_(NVFP4_|BACKWARD_|USE_FAST_)|FLASHINFER_(NVFP4|DISABLE_FP4)|TRTLLM_DISABLE_FP4"
-    r"|SGLANG_\w{0,60}FP4_|MEGATRON_NVFP4_(RECIPE|ENGINE)\b)\w*"
+    r"|SGLANG_\w{0,60}FP4_|MEGATRON_NVFP4_(RECIPE|ENGINE|BITWISE|BACKEND|ROLLOUT)\b)\w*"
 )
 # The flags and overrides that can.
 AUDITED_FLAG = re.compile(
@@ -73,6 +75,11 @@ class Launch:
         """A file that a flag or variable names: beside the source, or from the working folder."""
         candidates = ((folder or self.folder) / name, self.folder / name, Path(name))
         return next(filter(os.path.isfile, candidates), None)  # Path's own raises for an overlong name
+
+    def recipe(self, name: str) -> Recipe:
+        if name in self.files:
+            return recipe_from_yaml(self.files[name], name)
+        return load_recipe(self.locate(name) or name)
 
     def literal(self, *flags: str) -> str | None:
         value = self.value(*flags)

@@ -23,7 +23,8 @@ from megatron_nvfp4.recipe import Precision, Recipe
 from megatron_nvfp4.targets import flashinfer, sglang
 from megatron_nvfp4.targets.engine import PLUGIN
 from megatron_nvfp4.targets.exclusions import Exclusions
-from megatron_nvfp4.targets.settings import ENGINE_VARIABLE
+from megatron_nvfp4.targets.limits import Engine
+from megatron_nvfp4.targets.settings import ENGINE_VARIABLE, RECIPE_VARIABLE, ROLLOUT_VARIABLE, is_switched_on
 
 # Methods that say nothing themselves, and leave the formats to the checkpoint.
 _AS_STORED = (None, "modelopt", "modelopt_mixed", PLUGIN)
@@ -46,7 +47,12 @@ class Sampler:
         self.flags_known = command is not None or launch.has(*SGLANG_FLAGS, *VLLM_FLAGS, *COMMON_FLAGS)
         self.engine = self._engine(command)
         self.method = launch.choice("--quantization")
+        named = self.env.get(RECIPE_VARIABLE)
+        if named and self.method in (None, "unquant") and is_switched_on(ROLLOUT_VARIABLE, self.env):
+            self.method = PLUGIN
         self.plugin = self.method == PLUGIN
+        self.recipe = launch.recipe(named) if named and self.plugin else None
+        """What the plugin quantizes a BF16 checkpoint with."""
         self.options = engine_flags.json_option(launch, "--quantization-config")
         in_kernel_config = engine_flags.json_option(launch, "--kernel-config").get("moe_backend", "auto")
         self.backend = launch.choice("--moe-runner-backend", "--moe-backend") or str(in_kernel_config)
@@ -62,14 +68,36 @@ class Sampler:
         """The one that its flags ask for."""
         return None if self.method in _AS_STORED else _FORMATS.get(str(self.method), self.method)
 
+    def with_plugin(self) -> Engine | None:
+        if not self.plugin:
+            return None
+        return Engine(self.engine, self._tensor_ranks(), engine_flags.flag_values(self.launch, self.engine))
+
     def side(
         self, *, nvfp4: bool, checkpoint: Checkpoint | None, has_recipe: bool, has_trainer: bool
     ) -> Side:
         side = Side(name="the sampler", expert_shards=self._expert_shards())
         declaration, recorded = (checkpoint.declaration, checkpoint.recipe) if checkpoint else (None, None)
         if self.plugin:
-            side.quantizers = self._through_plugin(recorded, declaration is not None)
+            if served := recorded or self.recipe:
+                side.caches = plan_model(served, self.shapes).cache_formats
+            side.quantizers = self._through_plugin(served)
+            if self.recipe and recorded and self._computes(self.recipe) != self._computes(recorded):
+                self.report.error(
+                    "plugin-checkpoint",
+                    f"The checkpoint was exported under '{recorded.name}', but {RECIPE_VARIABLE} names "
+                    f"'{self.recipe.name}', so the server would stop. Serve the BF16 checkpoint.",
+                )
+            if self.recipe:
+                side.formats = side_of_plan("", plan_model(self.recipe, self.shapes), self.shapes).formats
+            if declaration and not recorded and declaration.algorithm != "FP8":
+                self.report.error(
+                    "plugin-checkpoint",
+                    f"Another tool quantized this checkpoint, so --quantization {PLUGIN} cannot serve it. "
+                    f"Serve an export, or a BF16 or block FP8 checkpoint with {RECIPE_VARIABLE} set.",
+                )
             return side
+        side.caches = {} if self.flags_known else None
         if self.format not in (None, "nvfp4"):
             if not declaration and (self.format == "bf16" or "ignore" in self.options):
                 spares = Exclusions(map(str, self.options.get("ignore", [])), self.shapes).in_vllm
@@ -100,20 +128,20 @@ class Sampler:
         side.quantizers.append(settings)
         return side
 
-    def _through_plugin(self, recorded: Recipe | None, quantized: bool) -> list[Settings]:
-        """The plugin takes every setting from the checkpoint's recipe, and none from variables."""
-        if recorded:
-            quantizers = side_of_plan("", plan_model(recorded, self.shapes), self.shapes).quantizers
-            return [{key: each[key] for key in each if key != "backward pass"} for each in quantizers]
-        if quantized:
-            self.report.error(
-                "plugin-checkpoint",
-                f"--quantization {PLUGIN} reads its recipe from the checkpoint, and this one records none. "
-                "Serve what `megatron-nvfp4 export` wrote.",
+    def _computes(self, recipe: Recipe) -> list[object]:
+        plan = plan_model(recipe, self.shapes)
+        numerics = [precision.numerics for _, precision in plan.items()]
+        return [*((one.weights, one.activations) for one in numerics), plan.cache_formats]
+
+    def _through_plugin(self, recipe: Recipe | None) -> list[Settings]:
+        """The plugin takes every setting from its recipe, and none from FlashInfer's variables."""
+        if recipe is None:
+            self.report.note(
+                f"The serving plugin takes its recipe from {RECIPE_VARIABLE} or an export, so give either."
             )
-        else:
-            self.report.note("The serving plugin takes its recipe from the checkpoint, so give --checkpoint.")
-        return []
+            return []
+        quantizers = side_of_plan("", plan_model(recipe, self.shapes), self.shapes).quantizers
+        return [{key: each[key] for key in each if key != "backward pass"} for each in quantizers]
 
     def _report_unread(self) -> None:
         options = {key: value for key, value in self.options.items() if key != "ignore"}
@@ -212,11 +240,13 @@ class Sampler:
             for linear in audited_linears(self.shapes)
         }
 
+    def _tensor_ranks(self) -> int:
+        return self.launch.number("--tp-size", "--tp", "--tensor-parallel-size", "-tp", default=1)
+
     def _expert_shards(self) -> Setting | None:
         if not self.flags_known:
             return None
-        launch = self.launch
-        gpus = launch.number("--tp-size", "--tp", "--tensor-parallel-size", "-tp", default=1)
+        launch, gpus = self.launch, self._tensor_ranks()
         if self.engine == "vllm":
             gpus *= launch.number("--data-parallel-size", "-dp", default=1)
             shards = 1 if engine_flags.is_switched_on(launch, "--enable-expert-parallel", "-ep") else gpus

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from megatron_nvfp4.formats import CacheFormat
 from megatron_nvfp4.models.planning import precision_of
 from megatron_nvfp4.models.shapes import Linear, ModelShapes
 from megatron_nvfp4.recipe import FourOverSix, Precision, PrecisionPlan
@@ -38,6 +39,8 @@ class Side:
     quantizers: list[Settings] = field(default_factory=list)
     """One entry for each way in which it quantizes. A missing key is unknown, or does not apply."""
     expert_shards: Setting | None = None
+    caches: Mapping[int, CacheFormat] | None = None
+    """The layers whose KV cache it quantizes."""
 
     def uses(self, number_format: str) -> bool:
         return self.formats is not None and number_format in self.formats.values()
@@ -56,6 +59,7 @@ def side_of_plan(name: str, plan: PrecisionPlan, shapes: ModelShapes) -> Side:
     in_use = plan.precisions()
     return Side(
         name=name,
+        caches=plan.cache_formats,
         formats={linear: precision_of(plan, linear).format for linear in audited_linears(shapes)},
         quantizers=[
             _settings(precision, plan) for precision in plan.recipe.precisions if precision in in_use

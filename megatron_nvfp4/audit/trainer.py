@@ -3,7 +3,7 @@
 import base64
 from typing import Any
 
-from megatron_nvfp4.audit import engine_flags
+from megatron_nvfp4.audit import engine_flags, limits
 from megatron_nvfp4.audit.frameworks.miles import is_miles
 from megatron_nvfp4.audit.launch import Launch, bf16_ends
 from megatron_nvfp4.audit.precision_file import PrecisionFile
@@ -18,10 +18,9 @@ from megatron_nvfp4.files.document import Document
 from megatron_nvfp4.files.yaml import parse_yaml, read_yaml
 from megatron_nvfp4.models import plan_model
 from megatron_nvfp4.models.shapes import ModelShapes
-from megatron_nvfp4.recipe import Recipe, load_recipe
-from megatron_nvfp4.recipe.loading import recipe_from_yaml
+from megatron_nvfp4.recipe import Recipe
 from megatron_nvfp4.targets.miles import INIT_HOOK
-from megatron_nvfp4.targets.settings import RECIPE_VARIABLE
+from megatron_nvfp4.targets.settings import RECIPE_VARIABLE, ROLLOUT_VARIABLE, is_switched_on
 from megatron_nvfp4.targets.transformer_engine import FAST_MATH
 
 NAME = "the trainer"
@@ -67,6 +66,7 @@ def trainer_side(
         return _plugin_side(recipe, launch, variables or Variables({}, report), shapes, report)
 
     side = Side(name=NAME, expert_shards=_expert_shards(launch))
+    side.caches = {} if document or launch.has(*_PRECISION_FLAGS) else None
     layers = _layers(launch, document, expected, shapes, report)
     if layers and launch.has(*_PRECISION_FLAGS):
         side.formats = layers.formats(*bf16_ends(launch))
@@ -88,11 +88,7 @@ def _plugin_recipe(launch: Launch) -> Recipe | None:
     through_run = "run" in launch.words and any(word.endswith(_COMMANDS) for word in launch.words)
     flags = ["--nvfp4-recipe", *["--recipe"] * through_run]
     name = launch.value(*flags) or (launch.env or {}).get(RECIPE_VARIABLE)
-    if not name:
-        return None
-    if name in launch.files:
-        return recipe_from_yaml(launch.files[name], name)
-    return load_recipe(launch.locate(name) or name)
+    return launch.recipe(name) if name else None
 
 
 def _plugin_side(
@@ -101,7 +97,9 @@ def _plugin_side(
     report.note(
         f"The trainer names the recipe {recipe.name}, so it is taken to run under this package's plugin."
     )
-    side = side_of_plan(NAME, plan_model(recipe, shapes), shapes)
+    plan = plan_model(recipe, shapes)
+    limits.check_trainer(launch, plan, shapes, report)
+    side = side_of_plan(NAME, plan, shapes)
     if side.uses("nvfp4") and variables.exactly_one(FAST_MATH, "TransformerEngine"):
         report.error(
             "variable-value", f"The plugin refuses {FAST_MATH}=1, which changes the bytes. Unset it."
@@ -112,7 +110,7 @@ def _plugin_side(
             f"miles ignores {RECIPE_VARIABLE} on its own, and would train in BF16. Add "
             f"{' '.join(INIT_HOOK)}.",
         )
-    if side.uses("nvfp4") and is_miles(launch):
+    if side.uses("nvfp4") and is_miles(launch) and not is_switched_on(ROLLOUT_VARIABLE, launch.env or {}):
         # miles' weight sync reads the variables, whatever the plugin does.
         settings = nvfp4_settings(variables, {}, Report())
         side.quantizers.append(

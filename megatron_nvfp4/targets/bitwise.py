@@ -1,47 +1,38 @@
 """What each side needs for bitwise mode."""
 
 import os
+from collections.abc import Mapping
 
 from megatron_nvfp4.errors import InputError
-from megatron_nvfp4.models.shapes import ModelShapes
-from megatron_nvfp4.recipe import PrecisionPlan
-from megatron_nvfp4.recipe.bitwise import require_bitwise_family, require_bitwise_plan
-from megatron_nvfp4.targets.settings import BITWISE_VARIABLE, Request, Settings
+from megatron_nvfp4.targets.limits import NO_PREFILL_GRAPHS, Engine, Setup, refusals, require_within_limits
+from megatron_nvfp4.targets.settings import BITWISE_VARIABLE, Request, Settings, is_switched_on
 
-NO_PREFILL_GRAPHS = "--disable-prefill-cuda-graph"
-_SWITCH = {"1": True, "true": True, "0": False, "false": False, "": False}
+VLLM_FLAGS = ("--attention-backend", "TRITON_ATTN", "-cc.mode=0", "-cc.cudagraph_mode=FULL_DECODE_ONLY")
 
 
 def bitwise_settings(target: str, request: Request) -> Settings:
     """Added to those of the target's plugin."""
-    if not request.plugin or target not in ("megatron", "sglang"):
-        raise InputError("Bitwise mode needs --plugin, and the target megatron or sglang.")
-    require_bitwise_engine(request.plan, request.shapes, request.engine_gpus)
+    if not request.plugin or target not in ("megatron", "sglang", "vllm"):
+        raise InputError("Bitwise mode needs --plugin, and the target megatron, sglang or vllm.")
+    require_within_limits(_setup(target, request))
     if target == "megatron":
         return Settings(env={BITWISE_VARIABLE: "1"}, args=["--moe-token-dispatcher-type", "alltoall"])
+    if target == "vllm":
+        return Settings(env={BITWISE_VARIABLE: "1"}, args=list(VLLM_FLAGS))
     note = "These include bitwise mode's half for the engine. With --no-bitwise it keeps its own attention."
     return Settings(env={BITWISE_VARIABLE: "1"}, args=[NO_PREFILL_GRAPHS], notes=[note])
 
 
-def engine_can_be_bitwise(target: str, request: Request) -> bool:
-    try:
-        return bool(bitwise_settings(target, request)) and target == "sglang"
-    except InputError:
-        return False
+def is_bitwise_by_default(target: str, request: Request) -> bool:
+    """vLLM must be asked for it, since only its newest release has the mode, and only without compiling."""
+    return request.plugin and target == "sglang" and not any(refusals(_setup(target, request)))
 
 
-def require_bitwise_engine(plan: PrecisionPlan, shapes: ModelShapes, gpus: int) -> None:
-    require_bitwise_family(shapes.model_type)
-    require_bitwise_plan(plan)
-    if gpus > 1:
-        raise InputError(
-            f"Bitwise mode does not cover an engine on {gpus} GPUs, whose tensor parallelism splits sums. "
-            "Start an engine on each GPU, or turn bitwise off."
-        )
+def _setup(target: str, request: Request) -> Setup:
+    """A trainer in bitwise mode samples from SGLang."""
+    engine = Engine("sglang" if target == "megatron" else target, request.engine_gpus)
+    return Setup(plan=request.plan, shapes=request.shapes, bitwise=True, engine=engine)
 
 
-def bitwise_from_environment() -> bool:
-    written = os.environ.get(BITWISE_VARIABLE, "")
-    if (value := _SWITCH.get(written.strip().lower())) is None:
-        raise InputError(f"{BITWISE_VARIABLE} is '{written}'. Set it to 1 or 0.")
-    return value
+def bitwise_from_environment(variables: Mapping[str, str] = os.environ) -> bool:
+    return is_switched_on(BITWISE_VARIABLE, variables)

@@ -6,7 +6,8 @@ from typing import Any
 from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.models.planning import precision_of, quantized_linears
 from megatron_nvfp4.models.shapes import ModelShapes
-from megatron_nvfp4.recipe import Precision, PrecisionPlan
+from megatron_nvfp4.recipe import Precision, PrecisionPlan, Recipe
+from megatron_nvfp4.recipe.loading import recipe_from_yaml
 from megatron_nvfp4.targets.exclusions import Exclusions
 from megatron_nvfp4.targets.settings import single_precision
 
@@ -35,7 +36,7 @@ def checkpoint_metadata(plan: PrecisionPlan, shapes: ModelShapes) -> CheckpointM
     _require_exact(Exclusions(excluded, shapes), plan, shapes, precision)
     # No KV cache entry: engines read one as a request for an FP8 cache.
     common = {"quant_algo": algorithm, "group_size": precision.block_size}
-    record = {RECORD_KEY: {"version": RECORD_VERSION, "recipe": plan.recipe.to_yaml()}}
+    record = {RECORD_KEY: {"version": RECORD_VERSION, "recipe": plan.resolved_recipe().to_yaml()}}
     return CheckpointMetadata(
         quantization_config={"quant_method": "modelopt", **common, "ignore": excluded, **record},
         hf_quant_config={
@@ -44,6 +45,16 @@ def checkpoint_metadata(plan: PrecisionPlan, shapes: ModelShapes) -> CheckpointM
             **record,
         },
     )
+
+
+def exported_recipe(shapes: ModelShapes, export: str) -> Recipe | None:
+    """None unless `export` quantized the model."""
+    quantization = shapes.text_config.get("quantization_config")
+    if not isinstance(quantization, dict) or (record := quantization.get(RECORD_KEY)) is None:
+        return None
+    if record.get("version") != RECORD_VERSION:
+        raise InputError(f"A newer megatron_nvfp4 wrote {export}. Upgrade this copy.")
+    return recipe_from_yaml(record["recipe"], f"{export}/config.json")
 
 
 def stored_precision(plan: PrecisionPlan, shapes: ModelShapes) -> Precision | None:

@@ -8,13 +8,15 @@ from megatron_nvfp4.errors import InputError, suggest
 from megatron_nvfp4.models import plan_model
 from megatron_nvfp4.recipe import BF16, Precision, PrecisionPlan
 from megatron_nvfp4.recipe.loading import shipped_recipes
-from megatron_nvfp4.targets.bitwise import bitwise_settings, engine_can_be_bitwise
+from megatron_nvfp4.targets.bitwise import bitwise_settings, is_bitwise_by_default
 from megatron_nvfp4.targets.engine import LIVE_UPDATES
+from megatron_nvfp4.targets.limits import Setup, require_within_limits
 from megatron_nvfp4.targets.megatron import emit_megatron
 from megatron_nvfp4.targets.miles import emit_miles
 from megatron_nvfp4.targets.nemo_rl import emit_nemo_rl
 from megatron_nvfp4.targets.settings import Request, Settings
 from megatron_nvfp4.targets.sglang import emit_sglang, emit_sglang_online
+from megatron_nvfp4.targets.verl import emit_verl
 from megatron_nvfp4.targets.vllm import emit_vllm
 
 TARGETS: dict[str, Callable[[Request], Settings]] = {
@@ -23,6 +25,7 @@ TARGETS: dict[str, Callable[[Request], Settings]] = {
     "nemo-rl": emit_nemo_rl,
     "sglang": emit_sglang,
     "sglang-online": emit_sglang_online,
+    "verl": emit_verl,
     "vllm": emit_vllm,
 }
 
@@ -32,22 +35,40 @@ def emit(target: str, request: Request) -> Settings:
     name = target.strip().lower()
     if name not in TARGETS:
         raise InputError(f"'{target}' is an unknown target. {suggest(name, TARGETS)}")
-    if request.plugin and name not in ("megatron", "miles", "sglang", "vllm"):
-        raise InputError(
-            f"--plugin is for the targets megatron, miles, sglang and vllm. Leave it out for {name}."
-        )
-    bitwise = engine_can_be_bitwise(name, request) if request.bitwise is None else request.bitwise
+    if request.plugin and name == "sglang-online":
+        raise InputError("sglang-online is SGLang's own quantizer. With --plugin, use --for sglang.")
+    bitwise = is_bitwise_by_default(name, request) if request.bitwise is None else request.bitwise
+    _require_our_cache(name, request)
+    request = replace(request, bitwise=bitwise)
     more = bitwise_settings(name, request) if bitwise else Settings()
     if name in ("sglang", "vllm"):
         more += LIVE_UPDATES
     try:
-        return TARGETS[name](request) + more
+        return TARGETS[name](request) + more + _hardware_notice(name, request)
     except InputError as refusal:
         nearest = _nearest_recipe(TARGETS[name], request)
         hint = f"\nThe nearest recipe that works there is {nearest}." if nearest else ""
         raise InputError(
             f"{name} cannot run '{request.plan.recipe.name}' on this model. {refusal}{hint}"
         ) from None
+
+
+def _require_our_cache(target: str, request: Request) -> None:
+    if target in ("miles", "nemo-rl", "verl"):
+        require_within_limits(Setup(plan=request.plan, other_tool=target))
+    elif not request.plugin:
+        require_within_limits(Setup(plan=request.plan, other_tool=f"{target} without --plugin"))
+    require_within_limits(Setup(plan=request.plan, shapes=request.shapes))
+
+
+def _hardware_notice(target: str, request: Request) -> Settings:
+    """SGLang's settings name the back end that needs it, and vLLM's Marlin runs weights alone anywhere."""
+    quantizes_inputs = any(precision.numerics.activations for precision in request.plan.precisions())
+    if request.plugin or not quantizes_inputs or target not in ("megatron", "miles", "nemo-rl", "vllm"):
+        return Settings()
+    return Settings(
+        notes=["These settings need Blackwell GPUs. For older ones, such as H100s, add --plugin."]
+    )
 
 
 def _nearest_recipe(target: Callable[[Request], Settings], request: Request) -> str | None:
@@ -58,6 +79,7 @@ def _nearest_recipe(target: Callable[[Request], Settings], request: Request) -> 
                 plans.append(plan_model(name, request.shapes))
         except InputError:
             continue
+    plans = [plan for plan in plans if not plan.cache_formats]
     for plan in sorted(plans, key=lambda plan: (_distance(request.plan, plan), len(plan.recipe.name))):
         try:
             target(replace(request, plan=plan))

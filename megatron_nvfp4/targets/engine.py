@@ -1,14 +1,17 @@
 """What SGLang and vLLM have in common."""
 
 import json
+from collections.abc import Mapping
+from dataclasses import replace
 
 from megatron_nvfp4.errors import InputError
-from megatron_nvfp4.models.parallelism import Parallelism
-from megatron_nvfp4.models.planning import quantized_linears, sharding_problems
-from megatron_nvfp4.models.shapes import ModelShapes
-from megatron_nvfp4.recipe import Precision, PrecisionPlan
-from megatron_nvfp4.targets.checkpoint import checkpoint_metadata, stored_precision
-from megatron_nvfp4.targets.settings import Request, Settings
+from megatron_nvfp4.models.planning import quantized_linears
+from megatron_nvfp4.models.support import unshared_outer_scale
+from megatron_nvfp4.recipe import Precision
+from megatron_nvfp4.targets.checkpoint import RECORD_KEY, checkpoint_metadata, stored_precision
+from megatron_nvfp4.targets.limits import Engine, Setup, require_within_limits
+from megatron_nvfp4.targets.megatron import recipe_variable
+from megatron_nvfp4.targets.settings import RECIPE_VARIABLE, ROLLOUT_VARIABLE, Request, Settings
 
 STATIC_SCALE_WARNING = (
     "With per-tensor activations the trainer takes each scale from the batch, while the engine uses the "
@@ -23,16 +26,34 @@ BATCH_SCALE_WARNING = (
 KEY_VARIABLE = "MEGATRON_NVFP4_ENGINE_KEY"
 PLUGIN = "megatron_nvfp4"
 """The serving plugin's name, as a value of an engine's `--quantization`."""
+CONFIRM_ACTION = f"{PLUGIN}_confirm"
+"""An action of SGLang's /weights_checker, which fails unless the plugin may serve its weights."""
 # NCCL's ranks must agree on it. SGLang sets 0 for itself unless it is given.
 NCCL_VARIABLES = {"NCCL_CUMEM_ENABLE": "0"}
+_NVLINK_BETWEEN_NODES = ("gb200", "gb300")
+NO_NVLINK = (
+    "NCCL_CUMEM_ENABLE=0 turns off NVLink between these GPUs' nodes. Set it to 1 for the trainer and the "
+    "servers."
+)
 ENGINE_NCCL = "2.30.7"
 """The release that SGLang 1.0.1 and vLLM 0.35 bring."""
 LIVE_UPDATES = Settings(
     env=NCCL_VARIABLES,
     notes=[
         f"For live updates between GPUs, the trainer needs NCCL_CUMEM_ENABLE=0 too, and NCCL {ENGINE_NCCL}."
+        " On GB200 and GB300, set it to 1 on both sides, because 0 turns off NVLink between nodes."
     ],
 )
+
+
+def nccl_variables(gpu: str | None) -> dict[str, str]:
+    """For both sides of a job. NVLink between nodes needs the memory that NCCL_CUMEM_ENABLE=0 turns off."""
+    needs_cumem = any(name in str(gpu).lower() for name in _NVLINK_BETWEEN_NODES)
+    return {"NCCL_CUMEM_ENABLE": "1"} if needs_cumem else NCCL_VARIABLES
+
+
+def lacks_nvlink(gpu: str, variables: Mapping[str, str]) -> bool:
+    return nccl_variables(gpu) != NCCL_VARIABLES and NCCL_VARIABLES.items() <= variables.items()
 
 
 def served_precision(request: Request) -> Precision | None:
@@ -52,46 +73,30 @@ def served_precision(request: Request) -> Precision | None:
     return stored_precision(plan, shapes)
 
 
-def through_plugin(request: Request) -> Settings:
+def through_plugin(kind: str, request: Request) -> Settings:
     """What both engines need to compute a recipe with the trainer's kernels."""
-    _require_whole_experts(request)
-    require_plugin_can_serve(request.plan, request.shapes, request.engine_gpus)
+    engine, bitwise = Engine(kind, request.engine_gpus), bool(request.bitwise)
+    require_within_limits(Setup(plan=request.plan, shapes=request.shapes, bitwise=bitwise, engine=engine))
     precision = stored_precision(request.plan, request.shapes)
     inputs = precision.numerics.activations if precision else None
-    return Settings(
+    is_export = RECORD_KEY in (request.shapes.text_config.get("quantization_config") or {})
+    return (Settings() if is_export else recipe_variable(request)) + Settings(
         args=["--quantization", PLUGIN],
         notes=[
-            "Install megatron_nvfp4 in the engine's environment, and serve what `megatron-nvfp4 export` "
-            "wrote under this recipe. The plugin reads the recipe from there."
+            "Install megatron_nvfp4 in the engine's environment. The plugin reads the recipe from an export, "
+            f"and quantizes any other checkpoint as {RECIPE_VARIABLE} says."
         ],
         warnings=[BATCH_SCALE_WARNING] if inputs and inputs.scales_whole_tensor else [],
     )
 
 
-def require_plugin_can_serve(plan: PrecisionPlan, shapes: ModelShapes, ranks: int) -> None:
-    """`ranks` share each dense linear by tensor parallelism."""
-    routed = [linear for linear in shapes.linears if linear.routed]
-    fc1_parts = {linear.name.rpartition(".")[2] for linear in routed if linear.module == "routed_experts.fc1"}
-    if routed and (len(fc1_parts) != 2 or any(linear.bias for linear in routed)):
-        raise InputError(
-            "The serving plugin computes SwiGLU experts without biases, and this model has others. "
-            "Use the engine's own kernels."
-        )
-    for linear, precision in quantized_linears(plan, shapes):
-        inputs = precision.numerics.activations
-        splits_inputs = ranks > 1 and not linear.routed and str(linear.module).endswith((".fc2", ".proj"))
-        if splits_inputs and inputs is not None and inputs.has_outer_scale:
-            raise InputError(
-                f"{ranks} GPUs would each see a part of the input of {linear.module}, but a token's scale "
-                "needs its whole row. Keep that module in bf16, or give each engine one GPU."
-            )
-        if linear.engine_name.endswith(".kv_b_proj"):
-            raise InputError(
-                "Engines fold latent attention's kv_b_proj into the queries and outputs, so its inputs are "
-                f"never quantized. Keep {linear.module} in bf16."
-            )
-    for problem in sharding_problems(plan, shapes, Parallelism(tensor=ranks, expert_tensor=1)):
+def rollout_settings(kind: str, request: Request) -> Settings:
+    """The variables under which a framework's trainer runs the recipe, and its engine quantizes updates."""
+    if problem := unshared_outer_scale(request.plan, request.shapes):
         raise InputError(problem)
+    note = "Install megatron_nvfp4 for trainer and engine alike, and give both the BF16 checkpoint."
+    served = replace(through_plugin(kind, request), args=[], notes=[note])
+    return recipe_variable(request) + served + Settings(env={ROLLOUT_VARIABLE: "1"})
 
 
 def _require_whole_experts(request: Request) -> None:

@@ -40,12 +40,15 @@ def emit_megatron(request: Request) -> Settings:
 
 
 def plugin_settings(request: Request) -> Settings:
+    return recipe_variable(request) + Settings(args=["--bf16", "--moe-grouped-gemm", *_WHOLE_EXPERTS])
+
+
+def recipe_variable(request: Request) -> Settings:
     recipe = request.plan.recipe
-    args = ["--bf16", "--moe-grouped-gemm", *_WHOLE_EXPERTS]
     if recipe.name in shipped_recipes() and load_recipe(recipe.name) == recipe:
-        return Settings(env={RECIPE_VARIABLE: recipe.name}, args=args)
+        return Settings(env={RECIPE_VARIABLE: recipe.name})
     env = {RECIPE_VARIABLE: str(request.folder / RECIPE_FILE)}
-    return Settings(env=env, args=args, files={RECIPE_FILE: recipe.to_yaml()})
+    return Settings(env=env, files={RECIPE_FILE: recipe.to_yaml()})
 
 
 def native_settings(request: Request, *, remedy: str) -> Settings:

@@ -5,14 +5,18 @@ from dataclasses import replace
 from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.models.planning import precision_of
 from megatron_nvfp4.recipe import Precision
-from megatron_nvfp4.targets import transformer_engine
 from megatron_nvfp4.targets.checkpoint import stored_precision
-from megatron_nvfp4.targets.engine import require_routed_only
+from megatron_nvfp4.targets.engine import require_routed_only, rollout_settings
 from megatron_nvfp4.targets.megatron import USE_PLUGIN, native_plan, native_settings, plugin_settings
 from megatron_nvfp4.targets.settings import Request, Settings
-from megatron_nvfp4.targets.sglang import emit_sglang
+from megatron_nvfp4.targets.sglang import emit_sglang, plugin_flags
 
 INIT_HOOK = ["--custom-megatron-init-path", "megatron_nvfp4.hosts.miles_init"]
+SCALE_WARNING = (
+    "miles' own quantizer needs Blackwell, and rounds a weight's outer scale as 1/(c/amax) where the trainer "
+    "has amax/c, so many matrices differ in their scale's last bit. With the settings of `emit --for miles "
+    "--plugin`, the engine quantizes as the trainer does."
+)
 _CHECKPOINT_NOTES = {
     "nvfp4": "Pass that checkpoint as --hf-checkpoint, and the variables to Ray's runtime environment.",
     "mxfp8": (
@@ -23,15 +27,14 @@ _CHECKPOINT_NOTES = {
 
 
 def emit_miles(request: Request) -> Settings:
+    if request.plugin:
+        note = "Put the variables in Ray's runtime environment, where both sides get them."
+        flags = Settings(args=[*INIT_HOOK, *_as_miles_flags(plugin_flags(request))], notes=[note])
+        return plugin_settings(request) + rollout_settings("sglang", request) + flags
     require_routed_only(request, "These settings cover routed experts only")
     precision = stored_precision(request.plan, request.shapes)
     engine = emit_sglang(request)
-    # miles derives SGLang's tensor-parallel size from its own flag.
-    renamed = {"--tp-size": "--rollout-num-gpus-per-engine"}
-    engine = replace(
-        engine,
-        args=[renamed.get(w, f"--sglang-{w[2:]}") if w.startswith("--") else w for w in engine.args],
-    )
+    engine = replace(engine, args=_as_miles_flags(engine.args))
     if precision is None:
         return native_settings(request, remedy="") + engine
     if precision.activations == "bf16":
@@ -41,18 +44,16 @@ def emit_miles(request: Request) -> Settings:
     sync = Settings(args=_spared_by_sync(request, precision), notes=[_CHECKPOINT_NOTES[precision.format]])
     if precision.format == "mxfp8":
         native = native_plan(replace(request, pipeline_stages=1), remedy="")
-        if request.plugin or (native and native.names_layers):
-            raise InputError(
-                "miles' MXFP8 sync spares layers at the two ends only, with or without --plugin."
-            )
+        if native and native.names_layers:
+            raise InputError(f"miles' MXFP8 sync spares layers at the two ends only. {USE_PLUGIN}")
         return native_settings(request, remedy="") + replace(engine, files={}, notes=[]) + sync
-    if request.plugin:
-        # The sync builds its quantizer from these variables, whoever configures the model.
-        env = transformer_engine.variables(request.plan, precision)
-        trainer = plugin_settings(request) + Settings(env=env, args=INIT_HOOK)
-    else:
-        trainer = native_settings(request, remedy=USE_PLUGIN)
-    return trainer + engine + sync
+    return native_settings(request, remedy=USE_PLUGIN) + engine + sync + Settings(warnings=[SCALE_WARNING])
+
+
+def _as_miles_flags(words: list[str]) -> list[str]:
+    # miles derives SGLang's tensor-parallel size from its own flag.
+    renamed = {"--tp-size": "--rollout-num-gpus-per-engine"}
+    return [renamed.get(word, f"--sglang-{word[2:]}") if word.startswith("--") else word for word in words]
 
 
 def _spared_by_sync(request: Request, precision: Precision) -> list[str]:

@@ -1,12 +1,12 @@
-"""NeMo-RL: overrides for its per-token NVFP4 rollout, where vLLM quantizes the weights it receives."""
+"""NeMo-RL: overrides for its own per-token NVFP4 rollout, or for this package on both sides."""
 
-import re
 from dataclasses import replace
 
 from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.targets import transformer_engine, vllm
 from megatron_nvfp4.targets.checkpoint import stored_precision
-from megatron_nvfp4.targets.engine import require_routed_only
+from megatron_nvfp4.targets.engine import PLUGIN, require_routed_only, rollout_settings
+from megatron_nvfp4.targets.hydra import Keys, overrides
 from megatron_nvfp4.targets.megatron import PRECISION_FILE, native_plan
 from megatron_nvfp4.targets.settings import Request, Settings
 
@@ -17,9 +17,11 @@ PER_TOKEN_ROLLOUT = "policy.generation.nvfp4_pertoken_rollout.enabled"
 
 
 def emit_nemo_rl(request: Request) -> Settings:
+    if request.plugin:
+        return _through_plugin(request)
     require_routed_only(request, "NeMo-RL's rollout quantizes routed experts only")
     precision = stored_precision(request.plan, request.shapes)
-    keys: dict[str, str | int | bool] = {
+    keys: Keys = {
         "policy.precision": "bfloat16",
         f"{ENGINE}.precision": "bfloat16",
         f"{ENGINE}.kv_cache_dtype": "auto",
@@ -27,7 +29,7 @@ def emit_nemo_rl(request: Request) -> Settings:
         PER_TOKEN_ROLLOUT: precision is not None,
     }
     if precision is None:
-        return Settings(args=_overrides(keys))
+        return Settings(args=overrides(keys))
     if precision.format != "nvfp4" or precision.activations != "per_token":
         raise InputError("These settings cover NeMo-RL's NVFP4 rollout with per-token activations only.")
     if (
@@ -69,18 +71,27 @@ def emit_nemo_rl(request: Request) -> Settings:
     }
     return Settings(
         env=trainer_env | engine_env,
-        args=_overrides(keys),
+        args=overrides(keys),
         files={PRECISION_FILE: native.precision_file},
         notes=["Append the overrides to examples/run_grpo.py, in a NeMo-RL that has nvfp4_pertoken_rollout."],
     )
 
 
-def _overrides(keys: dict[str, str | int | bool]) -> list[str]:
-    return [f"++{key}={_hydra_value(value)}" for key, value in keys.items()]
-
-
-def _hydra_value(value: str | int | bool) -> str:
-    if not isinstance(value, str):
-        return str(value).lower()
-    # Quotes keep "1" text, and let a path hold any character.
-    return value if re.fullmatch(r"[A-Za-z]\w+", value) else '"' + value.replace('"', '\\"') + '"'
+def _through_plugin(request: Request) -> Settings:
+    both = rollout_settings("vllm", request)
+    keys: Keys = {
+        "policy.precision": "bfloat16",
+        f"{TRAINER}.enabled": True,
+        f"{TRAINER}.expert_tensor_parallel_size": 1,
+        "policy.generation.backend": "vllm",
+        f"{ENGINE}.precision": "bfloat16",
+        f"{ENGINE}.kv_cache_dtype": "auto",
+        f"{ENGINE}.pipeline_parallel_size": 1,
+        **{f"{ENGINE}.{kind}_parallel_size": request.engine_gpus for kind in ("tensor", "expert")},
+        f"{ENGINE_OPTIONS}.quantization": PLUGIN,
+        **{
+            f"{side}.env_vars.{name}": value for side in (TRAINER, ENGINE) for name, value in both.env.items()
+        },
+    }
+    note = "Append the overrides to `python -m megatron_nvfp4.hosts.nemo_rl_driver examples/run_grpo.py`."
+    return both + Settings(args=overrides(keys), notes=[note])

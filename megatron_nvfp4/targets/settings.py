@@ -1,6 +1,7 @@
 """What `emit` takes and gives."""
 
 import shlex
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 
@@ -12,8 +13,19 @@ RECIPE_VARIABLE = "MEGATRON_NVFP4_RECIPE"
 # Chooses the back end wherever it is left to `auto`.
 BACKEND_VARIABLE = "MEGATRON_NVFP4_BACKEND"
 BITWISE_VARIABLE = "MEGATRON_NVFP4_BITWISE"
+# Marks a framework's job. Its engines quantize without a flag, and need digests with their first update.
+ROLLOUT_VARIABLE = "MEGATRON_NVFP4_ROLLOUT"
 # Tells `audit` whose variables these are: SGLang and vLLM read FlashInfer's alike.
 ENGINE_VARIABLE = "MEGATRON_NVFP4_ENGINE"
+
+_SWITCH = {"1": True, "true": True, "0": False, "false": False, "": False}
+
+
+def is_switched_on(name: str, variables: Mapping[str, str]) -> bool:
+    written = variables.get(name, "")
+    if (value := _SWITCH.get(written.strip().lower())) is None:
+        raise InputError(f"{name} is '{written}'. Set it to 1 or 0.")
+    return value
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -36,13 +36,17 @@ def has_dense_experts(shapes: ModelShapes) -> bool:
 
 def emit_sglang(request: Request) -> Settings:
     if request.plugin:
-        runner = ["--moe-runner-backend", "triton"]  # left to itself, SGLang picks others for some families
-        return through_plugin(request) + Settings(args=[*runner, *_launch_flags(request), *_unfused(request)])
+        return through_plugin("sglang", request) + Settings(args=plugin_flags(request))
     precision = served_precision(request)
     if precision is None:
         return Settings(args=_launch_flags(request))
     method = "modelopt_fp4" if precision.format == "nvfp4" else "mxfp8"
     return _quantized(request, precision, method) + packed_checkpoint(request, precision)
+
+
+def plugin_flags(request: Request) -> list[str]:
+    runner = ["--moe-runner-backend", "triton"]  # left to itself, SGLang picks others for some families
+    return [*runner, *_launch_flags(request), *_unfused(request)]
 
 
 def emit_sglang_online(request: Request) -> Settings:
@@ -95,9 +99,12 @@ def _launch_flags(request: Request) -> list[str]:
     return ["--dtype", "bfloat16", "--kv-cache-dtype", "bf16", "--tp-size", gpus, "--ep-size", gpus]
 
 
+def has_shared_experts(request: Request) -> bool:
+    return any(site.group == "shared_experts" for site in request.plan.layout.sites())
+
+
 def _unfused(request: Request) -> list[str]:
-    has_shared = any(site.group == "shared_experts" for site in request.plan.layout.sites())
-    return ["--disable-shared-experts-fusion"] if has_shared else []
+    return ["--disable-shared-experts-fusion"] if has_shared_experts(request) else []
 
 
 def _quantized(request: Request, precision: Precision, method: str) -> Settings:

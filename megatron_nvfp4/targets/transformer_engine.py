@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from megatron_nvfp4.errors import InputError
+from megatron_nvfp4.errors import Refusal
 from megatron_nvfp4.recipe import FourOverSix, Precision, PrecisionPlan
 
 FAST_MATH = "NVTE_USE_FAST_MATH"
@@ -26,18 +26,20 @@ def recipe_arguments(precision: Precision) -> tuple[str, dict[str, Any]]:
     if not precision.quantized:
         raise ValueError("BF16 has no TransformerEngine recipe.")
     if precision.activations == "bf16":
-        raise InputError(
+        raise Refusal(
             f"The precision '{precision.name}' quantizes weights only, and TransformerEngine always "
-            "quantizes activations too. Use the triton back end, or 'activations: per_token'."
+            "quantizes activations too",
+            "Use the triton back end, or 'activations: per_token'",
         )
     if precision.format == "mxfp8":
         return "MXFP8BlockScaling", {"backward_override": precision.backward}
     searches = _four_over_six(precision)
     errors = {search.error for search in searches.values()}
     if len(errors) > 1:
-        raise InputError(
+        raise Refusal(
             f"The precision '{precision.name}' measures the 4/6 error as MAE on one operand and MSE on the "
-            "other, and a TransformerEngine recipe has one error mode. Give both the same 'error'."
+            "other, and a TransformerEngine recipe has one error mode",
+            "Give both the same 'error'",
         )
     return "NVFP4BlockScaling", {
         # Both serve only the quantized backward pass, which backward_override replaces.
@@ -59,9 +61,10 @@ def process_environment(plan: PrecisionPlan) -> dict[str, str]:
         recipe_arguments(precision)
     fast = {search.fast_error for precision in quantized for search in _four_over_six(precision).values()}
     if len(fast) > 1:
-        raise InputError(
+        raise Refusal(
             f"The recipe '{plan.recipe.name}' mixes fast and exact 4/6 error, and TransformerEngine has one "
-            f"switch for the whole process ({FAST_ERROR}). Use the same 'fast_error' everywhere."
+            f"switch for the whole process ({FAST_ERROR})",
+            "Use the same 'fast_error' everywhere",
         )
     return {FAST_MATH: "0", FAST_ERROR: "1" if True in fast else "0"}
 

@@ -5,7 +5,7 @@ import json
 from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.recipe import Precision
 from megatron_nvfp4.targets import flashinfer
-from megatron_nvfp4.targets.engine import PLUGIN, packed_checkpoint, served_precision, through_plugin
+from megatron_nvfp4.targets.engine import packed_checkpoint, served_precision, through_plugin
 from megatron_nvfp4.targets.settings import ENGINE_VARIABLE, Request, Settings
 
 _WORKER_EXTENSION = "megatron_nvfp4.serving.vllm.worker.Updates"
@@ -14,10 +14,12 @@ _WORKER_EXTENSION = "megatron_nvfp4.serving.vllm.worker.Updates"
 def emit_vllm(request: Request) -> Settings:
     args = ["--dtype", "bfloat16", "--kv-cache-dtype", "bfloat16"]
     args += ["--tensor-parallel-size", str(request.engine_gpus), "--enable-expert-parallel"]
+    args += ["--logprobs-mode", "processed_logprobs"]  # or they leave the temperature out
     if request.plugin:
-        args += ["--load-format", PLUGIN, "--worker-extension-cls", _WORKER_EXTENSION]
+        args += ["--worker-extension-cls", _WORKER_EXTENSION]
         note = "For live updates, also set VLLM_SERVER_DEV_MODE=1."
-        return through_plugin(request) + Settings(env={ENGINE_VARIABLE: "vllm"}, args=args, notes=[note])
+        own = Settings(env={ENGINE_VARIABLE: "vllm"}, args=args, notes=[note])
+        return through_plugin("vllm", request) + own
     precision = served_precision(request)
     if precision is None:
         return Settings(env={ENGINE_VARIABLE: "vllm"}, args=args)

@@ -286,5 +286,5 @@ def test_an_engine_under_the_plugin_follows_the_checkpoint_and_needs_no_variable
         return run_audit(tmp_path, emitted("megatron"), emitted(engine, plugin=True), checkpoint_paths=paths)
 
     assert errors("nvfp4-rl").findings == []
-    assert list(found(errors("nvfp4-rl-vllm"))) == ["activation-four-over-six"]
+    assert list(found(errors("nvfp4-rl-vllm"))) == ["plugin-checkpoint", "activation-four-over-six"]
     assert list(found(errors("nvfp4-rl", megatron_nvfp4=None))) == ["plugin-checkpoint"]

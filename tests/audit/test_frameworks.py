@@ -150,7 +150,10 @@ def test_miles_config_file_wins_over_its_flags(tmp_path):
     (tmp_path / "custom.yaml").write_text("sglang_kv_cache_dtype: fp8_e4m3")
     settings = emitted("miles")
     settings = replace(settings, args=["--custom-config-path", "custom.yaml", *settings.args])
-    assert findings(run_audit(tmp_path, settings, settings)) == {("warning", "kv-cache")}
+    assert findings(run_audit(tmp_path, settings, settings)) == {
+        ("warning", "kv-cache"),
+        ("warning", "miles-quantizer"),
+    }
 
 
 def test_variables_for_miles_trainer_do_not_reach_its_engines(tmp_path):

@@ -210,7 +210,9 @@ def audit_what_emit_writes(recipe, shapes, folder):
     for trainer, sampler in [*PAIRS, (None, "sglang-online")]:
         dense = shapes.model_type == "mixtral" and sampler in ("sglang", "miles")
         per_token = any((p.format, p.activations) == ("nvfp4", "per_token") for p in loaded.precisions)
-        warned = expected | ({"static-scale"} if dense and per_token else set())
+        own_quantizer = sampler == "miles" and any(p.format == "nvfp4" for p in loaded.precisions)
+        warned = expected | ({"miles-quantizer"} if own_quantizer else set())
+        warned |= {"static-scale"} if dense and per_token else set()
         try:
             plugin = recipe == "nvfp4-w4a16" and trainer == "megatron"
             sides = [
@@ -233,7 +235,11 @@ def audit_what_emit_writes(recipe, shapes, folder):
     return accepted
 
 
-@pytest.mark.parametrize("recipe", shipped_recipes())
+# A quantized cache needs the plugin. test_kv_cache.py audits those recipes.
+NATIVE_RECIPES = [name for name in shipped_recipes() if "-kv" not in name]
+
+
+@pytest.mark.parametrize("recipe", NATIVE_RECIPES)
 def test_every_shipped_recipe_audits_clean(recipe, tmp_path):
     assert audit_what_emit_writes(recipe, describe_model(small_config("qwen2_moe")), tmp_path) >= 1
 
@@ -246,6 +252,33 @@ def test_every_family_audits_clean(family, tmp_path):
     )
 
 
+FRAMEWORKS = ["miles", "nemo-rl", "verl"]
+
+
+@pytest.mark.parametrize("target", FRAMEWORKS)
+@pytest.mark.parametrize("recipe", ["nvfp4-rl", "nvfp4-w4a16", "mxfp8", "bf16"])
+def test_a_framework_with_the_plugin_audits_clean_on_a_bf16_checkpoint(target, recipe, tmp_path):
+    settings, checkpoint = emitted(target, recipe, plugin=True, engine_gpus=2), tmp_path / "checkpoint"
+    assert settings.env == {"MEGATRON_NVFP4_RECIPE": recipe, "MEGATRON_NVFP4_ROLLOUT": "1"}
+    inputs = {"recipe": load_recipe(recipe), "checkpoint_paths": [write_checkpoint_json(checkpoint, "bf16")]}
+    script = settings.to_shell(write_files=True)
+    assert run_audit(tmp_path, script, script, **inputs).findings == []
+
+
+@pytest.mark.parametrize("target", FRAMEWORKS)
+@pytest.mark.parametrize(("other", "check"), [("bf16", "layer-map"), ("nvfp4-rl-no-bf16-tail", "layer-map")])
+def test_audit_sees_a_recipe_that_reaches_only_one_side(target, other, check, tmp_path):
+    sides = [emitted(target, recipe, plugin=True) for recipe in ("nvfp4-rl", other)]
+    assert check in found(run_audit(tmp_path, *sides))
+
+
+@pytest.mark.parametrize("target", ["megatron", "miles", "nemo-rl", "sglang", "sglang-online", "vllm"])
+def test_settings_without_the_plugin_say_that_they_need_blackwell(target):
+    assert "Blackwell" in " ".join(emitted(target, "nvfp4-rl-no-four-over-six").notes)
+    if target != "sglang-online":
+        assert "Blackwell" not in " ".join(emitted(target, "nvfp4-rl-no-four-over-six", plugin=True).notes)
+
+
 def test_mixtral_needs_the_plugin_in_sglang():
     shapes = describe_model(small_config("mixtral"))
     assert "as dense linears" in emitted("sglang", shapes=shapes).warnings[0]
@@ -253,7 +286,7 @@ def test_mixtral_needs_the_plugin_in_sglang():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", shipped_recipes())
+@pytest.mark.parametrize("recipe", NATIVE_RECIPES)
 def test_every_shipped_recipe_audits_clean_on_real_models(recipe, outside_data, tmp_path):
     models = sorted((outside_data / "model-configs").glob("*.json"))
     assert sum(audit_what_emit_writes(recipe, describe_model(model), tmp_path) > 0 for model in models) >= 9

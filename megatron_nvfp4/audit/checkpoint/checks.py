@@ -33,12 +33,11 @@ def checkpoint_side(checkpoint: Checkpoint, engine: str, shapes: ModelShapes, re
             f"scale for each {block} values, so engines would misread it. Export again.",
         )
     if checkpoint.recipe:
-        used = {rule.precision for rule in checkpoint.recipe.rules}
         origin = f"exported under {checkpoint.recipe.name}"
         side.quantizers = [
             weight_settings(precision, origin)
-            for precision in checkpoint.recipe.precisions
-            if precision in used and precision.format == "nvfp4"
+            for precision in checkpoint.recipe.linear_precisions
+            if precision.format == "nvfp4"
         ]
     elif side.uses("nvfp4"):
         report.note("The checkpoint does not record how its weights were quantized (blocks, 4/6).")
@@ -111,7 +110,7 @@ def _report_label(
         return
     evidence = None
     groups = (declaration.config_groups or {}).values()
-    if checkpoint.recipe and {precision.activations for precision in checkpoint.recipe.precisions} == {
+    if checkpoint.recipe and {precision.activations for precision in checkpoint.recipe.linear_precisions} == {
         "bf16"
     }:
         evidence = f"it was exported under {checkpoint.recipe.name}"

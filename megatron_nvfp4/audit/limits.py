@@ -1,0 +1,44 @@
+"""Reports what `targets.limits` would refuse when the job starts."""
+
+from megatron_nvfp4.audit.frameworks.miles import is_miles
+from megatron_nvfp4.audit.launch import Launch
+from megatron_nvfp4.audit.report import Report
+from megatron_nvfp4.audit.sampler import Sampler
+from megatron_nvfp4.models.parallelism import Parallelism
+from megatron_nvfp4.models.shapes import ModelShapes
+from megatron_nvfp4.recipe import PrecisionPlan
+from megatron_nvfp4.targets.bitwise import bitwise_from_environment
+from megatron_nvfp4.targets.limits import Setup, refusals
+from megatron_nvfp4.targets.settings import BACKEND_VARIABLE, ROLLOUT_VARIABLE
+
+
+def check_trainer(launch: Launch, plan: PrecisionPlan, shapes: ModelShapes, report: Report) -> None:
+    """For a trainer to which this package applies the recipe."""
+    env, tensor = launch.env or {}, launch.number("--tensor-model-parallel-size", default=1)
+    backend = launch.choice("--nvfp4-backend", "--backend") or "auto"
+    setup = Setup(
+        plan=plan,
+        shapes=shapes,
+        other_tool="another RL framework" if is_miles(launch) or ROLLOUT_VARIABLE in env else None,
+        bitwise=launch.has("--nvfp4-bitwise", "--bitwise") or bitwise_from_environment(env),
+        backend=env.get(BACKEND_VARIABLE, backend).strip().lower() if backend == "auto" else backend,
+        trainer=Parallelism(
+            tensor=tensor,
+            context=launch.number("--context-parallel-size", default=1),
+            expert_tensor=launch.number("--expert-tensor-parallel-size", default=tensor),
+        ),
+    )
+    _report(setup, report)
+
+
+def check_sampler(sampler: Sampler, plan: PrecisionPlan | None, report: Report) -> None:
+    if engine := sampler.with_plugin():
+        bitwise = bitwise_from_environment(sampler.env)
+        _report(Setup(plan=plan, shapes=sampler.shapes, bitwise=bitwise, engine=engine), report)
+    elif sampler.flags_known:
+        _report(Setup(plan=plan, other_tool=f"{sampler.engine} without the serving plugin"), report)
+
+
+def _report(setup: Setup, report: Report) -> None:
+    for refusal in refusals(setup):
+        report.error("limit", str(refusal))
