@@ -14,6 +14,7 @@ from megatron_nvfp4.checkpoints.companions import read_companions
 from megatron_nvfp4.checkpoints.hugging_face import HuggingFaceSource
 from megatron_nvfp4.checkpoints.locate import Located, locate
 from megatron_nvfp4.checkpoints.megatron import MegatronSource
+from megatron_nvfp4.checkpoints.model_card import with_model_card
 from megatron_nvfp4.checkpoints.record import read_record, refuse_other_recipe
 from megatron_nvfp4.checkpoints.source import Source
 from megatron_nvfp4.checkpoints.writer import CheckpointWriter, describing_files, require_unused
@@ -23,7 +24,7 @@ from megatron_nvfp4.models import plan_model
 from megatron_nvfp4.models.planning import quantized_linears
 from megatron_nvfp4.models.shapes import EXPERT, Linear, ModelShapes
 from megatron_nvfp4.models.support import unshared_outer_scale
-from megatron_nvfp4.packing.modelopt import field_name, model_tensors, plain_stacks
+from megatron_nvfp4.packing.modelopt import field_name, model_tensors, plain_stacks, scale_groups
 from megatron_nvfp4.packing.pack import pack
 from megatron_nvfp4.recipe import Precision, PrecisionPlan, Recipe, load_recipe
 from megatron_nvfp4.targets.engine import STATIC_SCALE_WARNING
@@ -78,7 +79,7 @@ def export_checkpoint(
         else HuggingFaceSource(located.weights_folder(), shapes)
     )
     cautions = [*source.omissions(), *_cautions(plan, shapes)]
-    files = read_companions(located.origin(), cautions.append) | files
+    files = with_model_card(read_companions(located.origin(), cautions.append), located, plan) | files
     for caution in dict.fromkeys(cautions):
         warnings.warn(caution, ExportWarning, stacklevel=2)
 
@@ -153,14 +154,8 @@ def _nvfp4_cautions(linear: Linear, precision: Precision) -> Iterator[str]:
 
 
 def _jobs(plan: PrecisionPlan, shapes: ModelShapes) -> Iterator[_Job]:
-    fused: dict[tuple[str, str | None, Precision], list[str]] = {}
-    for linear, precision in quantized_linears(plan, shapes):
-        fused.setdefault((linear.engine_name, linear.module, precision), []).append(f"{linear.name}.weight")
-    packed = {
-        name: _Job(tuple(names), precision.numerics.weights)
-        for (*_, precision), names in fused.items()
-        for name in names
-    }
+    groups = scale_groups(plan, shapes)
+    packed = {name: _Job(tuple(group.shapes), group.format) for group in groups for name in group.shapes}
     stacks = {} if packed else plain_stacks(shapes)
     stacked = {name for names in stacks.values() for name in names}
     yield from (_Job(tuple(names), stack=(stack, shapes.experts)) for stack, names in stacks.items())

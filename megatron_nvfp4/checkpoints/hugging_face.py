@@ -1,6 +1,5 @@
 """A Hugging Face checkpoint in BF16, FP16, FP32, block FP8 or INT4, with its experts apart or stacked."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -9,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron_nvfp4.checkpoints.block_fp8 import SCALE_SUFFIX, decode_fp8, fp8_block, scales_shape
 from megatron_nvfp4.checkpoints.int4 import decode_int4, int4_group
 from megatron_nvfp4.checkpoints.source import require_finite
 from megatron_nvfp4.checkpoints.tensor_files import TensorFiles
 from megatron_nvfp4.errors import InputError
-from megatron_nvfp4.models.family import StackedExperts
-from megatron_nvfp4.models.shapes import EXPERT, Linear, ModelShapes
+from megatron_nvfp4.models.shapes import EXPERT, ModelShapes
 from megatron_nvfp4.models.weight_names import WeightId, WeightNames
 from megatron_nvfp4.packing.modelopt import model_tensors
+from megatron_nvfp4.packing.tensor_names import ExpertStack, expert_stacks
 
-_SCALE = "_scale_inv"
 _FP8 = "F8_E4M3"
 _FLOATS = ("BF16", "F16", "F32")
 
@@ -29,8 +28,8 @@ class HuggingFaceSource:
     def __init__(self, folder: Path, shapes: ModelShapes, *, shortened: bool = False) -> None:
         self._folder, self._shapes = folder, shapes
         self._apart = tuple(f"{name}." for name in (*shapes.mtp_layer_names, *shapes.family.other_modules))
-        self._int4_group = int4_group(declared := _declared_quantization(shapes))
-        self._block = (128, 128) if self._int4_group else _fp8_block(folder, declared)
+        self._int4_group = int4_group(declared := declared_quantization(shapes))
+        self._block = (128, 128) if self._int4_group else fp8_block(folder, declared)
         files = TensorFiles(folder, self._apart)  # SGLang loads GLM's MTP layer from outside the index
         self._files, self._read_stored, self._unread = files.tensors, files.read, files.unread
         self._unclaimed = dict.fromkeys(self._files)
@@ -105,19 +104,18 @@ class HuggingFaceSource:
         tensor = self._files[name]
         if tensor.dtype != _FP8:
             return
-        blocks = [-(-width // block) for width, block in zip(tensor.shape[-2:], self._block, strict=False)]
-        scales, needed = self._files.get(name + _SCALE), (*tensor.shape[:-2], *blocks)
+        scales, needed = self._files.get(name + SCALE_SUFFIX), scales_shape(tensor.shape, self._block)
         if (
             scales is None
             or scales.shape != needed
-            or len(blocks) != 2
+            or len(needed) < 2
             or scales.dtype not in (*_FLOATS, "F8_E8M0")
         ):
             raise InputError(
-                f"{self._folder}: {name} is FP8, but {name}{_SCALE} is missing or is not {needed} floats, "
-                f"one for each block of {self._block}. Only DeepSeek-style block FP8 can be decoded."
+                f"{self._folder}: {name} is FP8, but {name}{SCALE_SUFFIX} is missing or is not {needed} "
+                f"floats, one for each block of {self._block}. Only DeepSeek-style block FP8 can be decoded."
             )
-        self._unclaimed.pop(name + _SCALE, None)
+        self._unclaimed.pop(name + SCALE_SUFFIX, None)
 
     def _claim_others(self) -> list[str]:
         for name in [name for name in self._unclaimed if name.endswith("lm_head.weight")]:
@@ -128,7 +126,9 @@ class HuggingFaceSource:
                     f"{self._folder} has a head, {name}, that differs from its embedding, and config.json "
                     "ties the two. Set tie_word_embeddings to false."
                 )
-        others = [name for name in self._unclaimed if name.removesuffix(_SCALE) == name]
+        others = [name for name in self._unclaimed if name.removesuffix(SCALE_SUFFIX) == name]
+        # transformers saves shared experts of width 0 too.
+        others = [name for name in others if 0 not in self._files[name].shape]
         for name in others:
             if len(self._files[name].shape) > 1 and not name.startswith(self._apart):
                 raise self._undescribed(name)
@@ -142,36 +142,26 @@ class HuggingFaceSource:
         )
 
     def _find_stacked_experts(self) -> None:
-        layers: dict[str, dict[str, list[Linear]]] = defaultdict(lambda: defaultdict(list))
-        for linear in self._shapes.linears:
-            if linear.routed and linear.layer is not None and not linear.mtp:
-                layers[self._shapes.layer_names[linear.layer]][str(linear.module)[-3:]].append(linear)
-        for layer, modules in layers.items():
-            forms = [
-                [(f"{layer}.{getattr(stack, module)}", stack, parts) for module, parts in modules.items()]
-                for stack in self._shapes.family.stacked_experts
-            ]
-            present = [[one for one in form if self._stored_name(one[0])] for form in forms]
+        for forms in expert_stacks(self._shapes):
+            present = [[stack for stack in form if self._stored_name(stack.name)] for form in forms]
             # Where one name may be stored either way round, fc1 and fc2 together tell which.
-            for name, stack, parts in max(present, key=self._fit, default=[]):
-                self._split_stack(name, stack, parts)
+            for stack in max(present, key=self._fit, default=[]):
+                self._split_stack(stack)
 
-    def _fit(self, form: list[tuple[str, StackedExperts, list[Linear]]]) -> tuple[int, int]:
+    def _fit(self, form: list[ExpertStack]) -> tuple[int, int]:
         return len(form), sum(
-            self._files[str(self._stored_name(name))].shape == _stack_shape(stack, parts)
-            for name, stack, parts in form
+            self._files[str(self._stored_name(one.name))].shape == one.shape for one in form
         )
 
-    def _split_stack(self, name: str, stack: StackedExperts, parts: list[Linear]) -> None:
+    def _split_stack(self, stack: ExpertStack) -> None:
+        name, parts = stack.name, stack.parts
         experts, rows = parts[0].copies, parts[0].rows * len(parts)
-        stacks = {"weight": self._claim(name, _stack_shape(stack, parts))}
+        stacks = {"weight": self._claim(name, stack.shape)}
         if parts[0].bias:
             stacks["bias"] = self._claim(f"{name}_bias", (experts, rows))
 
         def read(stored: str, expert: int, part: int) -> Tensor:
-            whole = self._decoded(stored, expert)
-            whole = whole.t() if stack.transposed else whole
-            rows = whole[part :: len(parts)] if stack.interleaved else whole.chunk(len(parts))[part]
+            rows = stack.part_of(self._decoded(stored, expert), part)
             return rows.clone(memory_format=torch.contiguous_format)
 
         for kind, stored in stacks.items():
@@ -184,34 +174,8 @@ class HuggingFaceSource:
         tensor = read(name)
         if tensor.dtype != torch.float8_e4m3fn:
             return tensor
-        height, width = self._block
-        scales = read(name + _SCALE).float().repeat_interleave(width, -1)[..., : tensor.shape[-1]]
-        decoded = torch.empty_like(tensor, dtype=torch.bfloat16)
-        # A band at a time: the whole matrix in float32 would triple the memory.
-        for band, codes, factors in zip(
-            decoded.split(height, -2), tensor.split(height, -2), scales.split(1, -2), strict=True
-        ):
-            band.copy_(codes.float() * factors)
-        return decoded
+        return decode_fp8(tensor, read(name + SCALE_SUFFIX), self._block)
 
 
-def _stack_shape(stack: StackedExperts, parts: list[Linear]) -> tuple[int, int, int]:
-    experts, rows, columns = parts[0].copies, parts[0].rows * len(parts), parts[0].columns
-    return (experts, columns, rows) if stack.transposed else (experts, rows, columns)
-
-
-def _declared_quantization(shapes: ModelShapes) -> Any:
+def declared_quantization(shapes: ModelShapes) -> Any:
     return shapes.config.get("quantization_config") or shapes.text_config.get("quantization_config") or {}
-
-
-def _fp8_block(folder: Path, declared: Any) -> tuple[int, int]:
-    method = declared.get("quant_method", "fp8") if isinstance(declared, dict) else declared
-    if method != "fp8":
-        raise InputError(
-            f"{folder} is already quantized ({method}). Use the BF16, FP16 or block FP8 checkpoint."
-        )
-    match declared.get("weight_block_size") or [128, 128]:
-        case [int(height), int(width)] if height > 0 and width > 0:
-            return height, width
-        case other:
-            raise InputError(f"{folder}: weight_block_size is {other}, not two sizes. Correct config.json.")

@@ -30,12 +30,16 @@ class Located:
             )
         return folder
 
+    def run_settings(self) -> Path | None:
+        """Where the run.yaml of a checkpoint's run would be."""
+        checkpoint = self.training_checkpoint
+        return checkpoint.resolve().parent.parent / "run.yaml" if checkpoint else None
+
     def origin(self) -> str | None:
         """The Hugging Face folder or id that has the tokenizer: for a run, the model that it began with."""
-        if self.config or self.training_checkpoint is None:
+        if self.config or (settings := self.run_settings()) is None:
             return self.config or self.model
         try:
-            settings = self.training_checkpoint.resolve().parent.parent / "run.yaml"
             return str(yaml.safe_load(settings.read_bytes())["model"])
         except (OSError, LookupError, TypeError, yaml.YAMLError):
             return None

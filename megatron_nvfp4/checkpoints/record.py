@@ -22,13 +22,21 @@ class Record:
     # The settings of each quantized module, since a rule written in Python can change under its name.
     quantized: dict[str, Any]
     progress: dict[str, int]
+    run: dict[str, Any]
+    """What else `train` needs to continue the same run."""
 
 
-def write_record(checkpoint: Path, plan: PrecisionPlan, progress: dict[str, int] | None = None) -> None:
+def write_record(
+    checkpoint: Path,
+    plan: PrecisionPlan,
+    progress: dict[str, int] | None = None,
+    run: dict[str, Any] | None = None,
+) -> None:
     content = {
         "version": RECORD_VERSION,
         "recipe": plan.recipe.to_yaml(),
         "progress": progress or {},
+        "run": run or {},
         "quantized": _quantized_modules(plan),
     }
     write_atomically(checkpoint / RECORD_NAME, json.dumps(content))
@@ -42,7 +50,8 @@ def read_record(checkpoint: Path) -> Record | None:
     content = read_versioned_json(path, RECORD_VERSION)
     if missing := {"recipe", "quantized", "progress"} - set(content):
         raise InputError(f"{path} is damaged: it lacks {', '.join(sorted(missing))}. Use another checkpoint.")
-    return Record(recipe_from_yaml(content["recipe"], str(path)), content["quantized"], content["progress"])
+    recipe = recipe_from_yaml(content["recipe"], str(path))
+    return Record(recipe, content["quantized"], content["progress"], content.get("run", {}))
 
 
 def refuse_other_recipe(checkpoint: Path, plan: PrecisionPlan) -> None:
@@ -62,6 +71,6 @@ def _quantized_modules(plan: PrecisionPlan) -> dict[str, Any]:
         f"{'mtp' if site.mtp else 'layers'}.{site.layer}.{site.module}": {
             key: value for key, value in asdict(precision).items() if key != "name"
         }
-        for site, precision in plan.items()
+        for site, precision in (*plan.items(), *plan.cache_items())
         if precision.quantized
     }

@@ -1,6 +1,5 @@
 """The tensors in a folder of safetensors files, read one at a time."""
 
-from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from megatron_nvfp4.errors import InputError
-from megatron_nvfp4.files.tensor_headers import INDEX, FileTensor, open_tensor_file, read_header, read_index
+from megatron_nvfp4.files.tensor_headers import list_tensors, open_tensor_file, read_header
 
 # The library maps a file, and what was read counts as memory in use until the file is opened anew.
 _BYTES_AN_OPENING = 32 * 2**20
@@ -19,7 +18,7 @@ class TensorFiles:
 
     def __init__(self, folder: Path, extras: tuple[str, ...] = ()) -> None:
         header = cache(read_header)
-        self.tensors = dict(_list_tensors(folder, header))
+        self.tensors = dict(list_tensors(folder, header))
         self.unread: dict[Path, str] = {}
         """Files that hold more, and the first such tensor."""
         for path in sorted(folder.glob("[!.]*.safetensors")):
@@ -46,21 +45,3 @@ class TensorFiles:
             return mapped.clone()
         self._opened, self._bytes_read = {}, 0
         return mapped
-
-
-def _list_tensors(folder: Path, header: Callable[[Path], dict[str, FileTensor]]) -> dict[str, FileTensor]:
-    single, index = folder / "model.safetensors", folder / INDEX
-    if not index.exists() or single.is_file():
-        return header(single)  # as in transformers: saving a smaller model may leave the index behind
-    places = read_index(folder)
-    headers: dict[str, dict[str, FileTensor]] = {}
-    for name, file in places.items():
-        if file not in headers:
-            if not (folder / file).is_file():
-                raise InputError(f"{folder / file}, which holds {name}, is missing. Download it again.")
-            headers[file] = header(folder / file)
-        if name not in headers[file]:
-            raise InputError(
-                f"{folder / file} lacks {name}, which the index places there. Download both again."
-            )
-    return {name: headers[file][name] for name, file in places.items()}

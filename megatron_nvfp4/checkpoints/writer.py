@@ -1,11 +1,10 @@
 """Writes a Hugging Face checkpoint so that its folder appears whole or not at all."""
 
-import fcntl
 import json
 import os
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -30,7 +29,7 @@ def describing_files(plan: PrecisionPlan, shapes: ModelShapes) -> dict[str, byte
     if metadata := checkpoint_metadata(plan, shapes):
         config["quantization_config"] = metadata.quantization_config
         files["hf_quant_config.json"] = _json(metadata.hf_quant_config)
-    return files | {"recipe.yaml": plan.recipe.to_yaml().encode(), "config.json": _json(config)}
+    return files | {"recipe.yaml": plan.resolved_recipe().to_yaml().encode(), "config.json": _json(config)}
 
 
 def require_unused(out: Path) -> None:
@@ -38,18 +37,6 @@ def require_unused(out: Path) -> None:
         raise InputError(f"{out} already exists and is not an empty folder. Remove it, or name a new folder.")
     if out.is_mount():
         raise InputError(f"{out} is a mount point, which cannot be replaced. Name a new folder inside it.")
-
-
-def clear_abandoned(folder: Path, pattern: str) -> None:
-    """Removes what killed writers left of checkpoints so named. A live writer holds its lock."""
-    for staging in folder.glob(f".{pattern}.partial"):
-        with suppress(OSError):
-            handle = os.open(staging, os.O_RDONLY)
-            try:
-                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                shutil.rmtree(staging)
-            finally:
-                os.close(handle)
 
 
 class CheckpointWriter:

@@ -6,10 +6,12 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from megatron_nvfp4.engines.base import Engine, LogprobCheck, Manifest
+from megatron_nvfp4.engines.base import Engine
+from megatron_nvfp4.engines.probe import LogprobCheck
 from megatron_nvfp4.models.weight_names import WeightId
 from megatron_nvfp4.numerics import QuantizedTensor
-from megatron_nvfp4.packing.buckets import FilledBucket
+from megatron_nvfp4.transfer.buckets import FilledBucket
+from megatron_nvfp4.transfer.manifest import Manifest
 
 
 class Receiver(Protocol):

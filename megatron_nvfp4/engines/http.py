@@ -1,5 +1,6 @@
 """Talks to an engine's HTTP server. The key stays in here: no message or attribute shows it."""
 
+import logging
 import os
 import socket
 import threading
@@ -13,11 +14,15 @@ import httpx
 from megatron_nvfp4.errors import InputError, RunError
 from megatron_nvfp4.targets.engine import KEY_VARIABLE
 
+# An engine that has just failed may be hung, and the error should not wait for a second full timeout.
+CLEANUP_SECONDS = 5.0
+SECONDS_BEFORE_NOTICE = 4.0
 _LONGEST_QUOTE = 400
 # Lets httpx report a connection that never opened, which is not silence.
 _GRACE_SECONDS = 0.25
 # Every other route answers in JSON.
-_PLAIN_ROUTES = ("health", "flush_cache")
+_PLAIN_ROUTES = ("health", "flush_cache", "release_memory_occupation", "resume_memory_occupation")
+_logger = logging.getLogger(__name__)
 
 
 class Refusal(RunError):
@@ -29,7 +34,8 @@ class Silence(RunError):
 
 
 class Server:
-    def __init__(self, kind: str, url: str, timeout: float) -> None:
+    def __init__(self, kind: str, url: str, timeout: float, quiet: bool = False) -> None:
+        """Unless `quiet`, it says so the first time that a route keeps it waiting."""
         self.address = parse_url(url)
         self.name, self.timeout = f"{kind} at {url.rstrip('/')}", timeout
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
@@ -43,6 +49,11 @@ class Server:
             limits=httpx.Limits(max_keepalive_connections=0),
         )
         self._interruption: Future[Any] = Future()
+        self._quiet, self._announced = quiet, {"health"}
+
+    def say_waiting(self, what: str, seconds: float) -> None:
+        """A warning, since nothing less shows in a program that has not set up logging."""
+        _logger.warning("Waiting up to %g s for %s to %s.", seconds, self.name, what)
 
     def interrupt(self) -> None:
         """From another thread: the requests under way fail now, whatever the server goes on to do."""
@@ -96,7 +107,13 @@ class Server:
         timeout = timeout or self.timeout
         request = in_background(lambda: self._client.request(method, route, json=body, timeout=timeout))
         # httpx limits each read, so an answer that trickles would never time out.
-        done = wait([request, self._interruption], timeout + _GRACE_SECONDS, "FIRST_COMPLETED").done
+        events, left = [request, self._interruption], timeout + _GRACE_SECONDS
+        if not self._quiet and route not in self._announced and timeout > CLEANUP_SECONDS:
+            left -= SECONDS_BEFORE_NOTICE
+            if not wait(events, SECONDS_BEFORE_NOTICE, "FIRST_COMPLETED").done:
+                self._announced.add(route)
+                self.say_waiting(f"answer /{route}", timeout)
+        done = wait(events, left, "FIRST_COMPLETED").done
         if done and request not in done:
             raise RunError(f"Stopped waiting for {self.name} to answer /{route}.")
         try:
@@ -111,7 +128,7 @@ class Server:
         if response.status_code in (401, 403):
             raise InputError(
                 f"{self.name} refused /{route} with HTTP {response.status_code}. Start it with an admin key "
-                f"(SGLang: --admin-api-key), and put the same key in {KEY_VARIABLE}."
+                f"(SGLang: SGLANG_ADMIN_API_KEY), and put the same key in {KEY_VARIABLE}."
             )
         try:
             answer = response.json()

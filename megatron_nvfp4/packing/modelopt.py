@@ -3,13 +3,16 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from megatron_nvfp4.formats import Format
+from megatron_nvfp4.models.planning import quantized_linears
 from megatron_nvfp4.models.shapes import EXPERT, ModelShapes
+from megatron_nvfp4.recipe import Precision, PrecisionPlan
 
 # Neutral: there is no calibration, and per-token scales are found at run time.
 INPUT_SCALE = 1.0
@@ -42,6 +45,13 @@ def outer_scale(amax: Tensor, ceiling: Tensor | int) -> Tensor:
     return torch.where(amax == 0, 1.0, amax / divisor)
 
 
+def amax_of(outer: Tensor, ceiling: int) -> Tensor:
+    """The amax that gave this `weight_scale_2`."""
+    product = outer * ceiling
+    rounded = product.bfloat16().float()  # an amax is one of the BF16 weights
+    return torch.where(outer_scale(rounded, torch.full_like(outer, ceiling)) == outer, rounded, product)
+
+
 def model_tensors(shapes: ModelShapes) -> Iterator[tuple[str, tuple[int, ...]]]:
     """Every tensor of the language model before packing. Names of routed experts hold `{expert}`."""
     for linear in shapes.linears:
@@ -50,6 +60,25 @@ def model_tensors(shapes: ModelShapes) -> Iterator[tuple[str, tuple[int, ...]]]:
             if linear.bias:
                 yield f"{linear.name}.bias", (linear.rows,)
     yield from ((tensor.name, tensor.shape) for tensor in shapes.tensors if not tensor.mtp)
+
+
+@dataclass(frozen=True, eq=False)
+class ScaleGroup:
+    """Weights that engines join along their rows, and that therefore share an outer scale."""
+
+    format: Format | None
+    shapes: dict[str, tuple[int, int]]
+    """By name, in the order in which they are joined."""
+
+
+def scale_groups(plan: PrecisionPlan, shapes: ModelShapes) -> list[ScaleGroup]:
+    """Of all that the plan quantizes."""
+    groups: dict[tuple[str, str | None, Precision], ScaleGroup] = {}
+    for linear, precision in quantized_linears(plan, shapes):
+        if not linear.mtp and (fmt := precision.numerics.weights):
+            group = groups.setdefault((linear.engine_name, linear.module, precision), ScaleGroup(fmt, {}))
+            group.shapes[f"{linear.name}.weight"] = linear.rows, linear.columns
+    return list(groups.values())
 
 
 def plain_stacks(shapes: ModelShapes) -> dict[str, list[str]]:

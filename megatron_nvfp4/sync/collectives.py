@@ -1,5 +1,6 @@
 """Keeps the trainer's ranks in step during a sync, so that a failure on one is an error on all."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
@@ -92,7 +93,9 @@ class Ranks:
                 self._finish([dist.broadcast(data, ROOT, self._receivers, async_op=True)])
 
     def close(self) -> None:
-        for group in (self._control, self._data, self._receivers):
+        # After an error other ranks may be in a collective, and destroying an NCCL group would wait for them.
+        waits = self._backend == "nccl" and sys.exception() is not None
+        for group in (self._control,) if waits else (self._control, self._data, self._receivers):
             if group is not None and dist.is_initialized():
                 dist.destroy_process_group(group)
         self._control = self._data = self._receivers = None

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from megatron_nvfp4.formats import Format
 from megatron_nvfp4.numerics import operators
-from megatron_nvfp4.packing.buckets import Bucket, FilledBucket, PackedWeight, buffer_sizes
 from megatron_nvfp4.packing.modelopt import INPUT_SCALE, outer_scale, stored_fields
 from megatron_nvfp4.packing.rows import megatron_rows
+from megatron_nvfp4.sync.amax_table import AmaxTable
 from megatron_nvfp4.sync.collectives import ROOT, Ranks
-from megatron_nvfp4.sync.survey import Survey
 from megatron_nvfp4.trainer.shards import Shard
+from megatron_nvfp4.transfer.buckets import Bucket, FilledBucket, PackedWeight, buffer_sizes
 
 _ALIGNMENT = 16
 
@@ -23,11 +23,11 @@ _Piece = Sequence[Tensor]
 
 
 class Packer:
-    def __init__(self, survey: Survey, buckets: Sequence[Bucket], ranks: Ranks, budget: int) -> None:
+    def __init__(self, amax_table: AmaxTable, buckets: Sequence[Bucket], ranks: Ranks, budget: int) -> None:
         self._ranks, self._buckets = ranks, buckets
-        self._device, self._amax = survey.device, survey.amax
+        self._device, self._amax = amax_table.device, amax_table.amax
         blocks = [block for bucket in buckets for block in bucket.blocks]
-        self._owned = {block: survey.tensors(block) for block in blocks if ranks.rank in block.owners}
+        self._owned = {block: amax_table.tensors(block) for block in blocks if ranks.rank in block.owners}
         ceilings = [getattr(block.format, "ceiling", 1) for block in blocks for _ in block.matrices]
         self._ceilings = torch.tensor(ceilings, dtype=torch.float32, device=self._device)
 
@@ -41,17 +41,17 @@ class Packer:
                 for index, bucket in enumerate(buckets)
             ]
         sizes = [sum(self._message_sizes(bucket).values()) for bucket in buckets]
-        self._mail = self._empty(max(sizes))
+        self._staging = self._empty(max(sizes))
 
     def prefill(self) -> None:
-        """After the survey: fills every buffer once."""
+        """Once the amaxes are known: fills every buffer once."""
         self._outer = outer_scale(self._amax, self._ceilings)
         for index in range(self.buffers):
             self.fill(index)
 
     def fill(self, index: int) -> None:
         """All ranks call this together, once the bucket's buffer is free."""
-        messages, pieces = self._mail_for(self._buckets[index])
+        messages, pieces = self._staging_for(self._buckets[index])
         if self._ranks.rank == ROOT:
             # First the others' shards, so that nothing of ours waits in memory meanwhile.
             self._ranks.settle()
@@ -124,7 +124,9 @@ class Packer:
             )
         return sizes
 
-    def _mail_for(self, bucket: Bucket) -> tuple[dict[int, Tensor], dict[tuple[PackedWeight, int], _Piece]]:
+    def _staging_for(
+        self, bucket: Bucket
+    ) -> tuple[dict[int, Tensor], dict[tuple[PackedWeight, int], _Piece]]:
         """One flat message for each sender, and the shards within them."""
         sizes, start = self._message_sizes(bucket), 0
         pieces: dict[tuple[PackedWeight, int], Any] = {}
@@ -132,9 +134,9 @@ class Packer:
             pieces[block, rank] = []
             for dtype, shape in _piece_shapes(block):
                 size = shape.numel() * dtype.itemsize
-                pieces[block, rank].append(self._mail[start : start + size].view(dtype).view(shape))
+                pieces[block, rank].append(self._staging[start : start + size].view(dtype).view(shape))
                 start += _padded(size)
-        messages = self._mail[:start].split(list(sizes.values())) if sizes else ()
+        messages = self._staging[:start].split(list(sizes.values())) if sizes else ()
         return dict(zip(sizes, messages, strict=True)), pieces
 
     def _empty(self, size: int) -> Tensor:

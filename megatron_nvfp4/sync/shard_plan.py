@@ -9,16 +9,16 @@ import torch
 from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.models.shapes import EXPERT, ModelShapes
 from megatron_nvfp4.models.weight_names import Weight, WeightId, WeightNames
-from megatron_nvfp4.packing.buckets import PackedWeight
 from megatron_nvfp4.packing.modelopt import model_tensors
 from megatron_nvfp4.recipe import BF16, PrecisionPlan
 from megatron_nvfp4.trainer.quantize.apply import applied_to
 from megatron_nvfp4.trainer.shards import WRONG_MODEL, Shard, local_shards
 from megatron_nvfp4.trainer.sites import Model, language_models
+from megatron_nvfp4.transfer.buckets import PackedWeight
 
 
 @dataclass(frozen=True)
-class Holding:
+class ShardInfo:
     """What a rank tells the others about one of its shards."""
 
     weight: WeightId
@@ -28,20 +28,26 @@ class Holding:
     count: int
 
     @classmethod
-    def of(cls, shard: Shard) -> "Holding":
+    def of(cls, shard: Shard) -> "ShardInfo":
         group = None if shard.dim is None else shard.group
         place = (0, 1) if group is None else (group.rank(), group.size())
         return cls(shard.weight, tuple(shard.tensors[0].shape), shard.dim, *place)
 
 
+def _decisions(plan: PrecisionPlan) -> object:
+    return dict(plan.items()), plan.cache_formats
+
+
 def shards_to_send(model: Model, plan: PrecisionPlan, shapes: ModelShapes) -> list[Shard]:
     """This rank's, once the model has proved to be what the plan and the config describe."""
     applied = applied_to(model)
-    if applied and dict(applied.numbered.plan.items()) != dict(plan.items()):
+    if applied and _decisions(applied.numbered.plan) != _decisions(plan):
         raise InputError(
             f"The model runs recipe '{applied.numbered.plan.recipe.name}', which is not the plan given. "
             "Pass the plan that apply_recipe returned."
         )
+    if plan.cache_formats and not applied:
+        raise InputError("The plan quantizes kv_cache, and the model does not. Call apply_recipe first.")
     if plan.layout.layers != shapes.layout.layers:
         raise InputError(f"The plan and the Hugging Face config have different layers. {WRONG_MODEL}")
     names = WeightNames(shapes)
@@ -62,22 +68,22 @@ def shards_to_send(model: Model, plan: PrecisionPlan, shapes: ModelShapes) -> li
 
 
 def plan_blocks(
-    holdings: Sequence[Sequence[Holding]], plan: PrecisionPlan, shapes: ModelShapes
+    shard_infos: Sequence[Sequence[ShardInfo]], plan: PrecisionPlan, shapes: ModelShapes
 ) -> list[PackedWeight]:
-    """From every rank's holdings. Of a shard's replicas the lowest rank packs it, so rank 0 moves least."""
+    """From all ranks' shards. Of a shard's replicas the lowest rank packs it, so rank 0 moves least."""
     owners: dict[WeightId, dict[int, int]] = defaultdict(dict)
-    described: dict[WeightId, Holding] = {}
-    for rank, held in enumerate(holdings):
-        for holding in held:
-            owners[holding.weight].setdefault(holding.index, rank)
-            described[holding.weight] = holding
+    described: dict[WeightId, ShardInfo] = {}
+    for rank, held in enumerate(shard_infos):
+        for info in held:
+            owners[info.weight].setdefault(info.index, rank)
+            described[info.weight] = info
     names, needed = WeightNames(shapes), dict(model_tensors(shapes))
     blocks: list[PackedWeight] = []
     for weight in sorted(described, key=_order):
-        holding, first = described[weight], blocks[-1].matrices.stop if blocks else 0
+        info, first = described[weight], blocks[-1].matrices.stop if blocks else 0
         named = names[weight]
-        _check_shape(holding, named)
-        if len(owners[weight]) != holding.count:
+        _check_shape(info, named)
+        if len(owners[weight]) != info.count:
             raise InputError(f"No rank holds all shards of {weight}. Build the sync on every rank.")
         precision = plan.precision(weight.layer or 0, named.module) if named.module else BF16
         blocks.append(
@@ -87,9 +93,9 @@ def plan_blocks(
                 parts=named.parts,
                 order=named.order,
                 float32=named.float32,
-                owners=tuple(owners[weight][index] for index in range(holding.count)),
-                shard_shape=holding.shape,
-                shard_dim=holding.dim,
+                owners=tuple(owners[weight][index] for index in range(info.count)),
+                shard_shape=info.shape,
+                shard_dim=info.dim,
                 matrices=range(first, first + len(weight.experts or [None])),
             )
         )
@@ -101,14 +107,14 @@ def _order(weight: WeightId) -> tuple[int, str, int]:
     return -1 if weight.layer is None else weight.layer, weight.role, (weight.experts or [0])[0]
 
 
-def _check_shape(holding: Holding, weight: Weight) -> None:
-    whole = list(holding.shape)
-    whole[holding.dim or 0] *= holding.count
+def _check_shape(info: ShardInfo, weight: Weight) -> None:
+    whole = list(info.shape)
+    whole[info.dim or 0] *= info.count
     if weight.padded:
         whole[0] = min(whole[0], weight.shape[0])
     if tuple(whole) != weight.shape:
         raise InputError(
-            f"{holding.weight} has shape {tuple(whole)}, but the config gives {' + '.join(weight.parts)} "
+            f"{info.weight} has shape {tuple(whole)}, but the config gives {' + '.join(weight.parts)} "
             f"{weight.shape}. {WRONG_MODEL}"
         )
 

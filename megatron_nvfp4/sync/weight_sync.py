@@ -5,31 +5,34 @@ from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import cached_property
 from operator import methodcaller
 from typing import Self
 
 import torch
 import torch.distributed as dist
 
-from megatron_nvfp4.engines.base import Engine, LogprobCheck, Manifest
+from megatron_nvfp4.engines.base import Engine
 from megatron_nvfp4.engines.builtin import InProcessEngine
+from megatron_nvfp4.engines.probe import LogprobCheck
 from megatron_nvfp4.engines.remote import choose
 from megatron_nvfp4.errors import InputError, RunError
 from megatron_nvfp4.models.shapes import ModelSource, describe_model
 from megatron_nvfp4.models.support import require_syncable
-from megatron_nvfp4.packing.buckets import fill_buckets
 from megatron_nvfp4.recipe import PrecisionPlan
+from megatron_nvfp4.sync.amax_table import AmaxTable
 from megatron_nvfp4.sync.collectives import Ranks
-from megatron_nvfp4.sync.courier import Courier
-from megatron_nvfp4.sync.direct import Delivery, DirectSender
+from megatron_nvfp4.sync.delta_encoder import DeltaEncoder
+from megatron_nvfp4.sync.delta_sync import DeltaSync, TransferStats
+from megatron_nvfp4.sync.engine_pool import EnginePool
 from megatron_nvfp4.sync.gather import Packer
-from megatron_nvfp4.sync.lanes import Lanes
-from megatron_nvfp4.sync.owner import Owner
-from megatron_nvfp4.sync.shard_plan import Holding, plan_blocks, shards_to_send
-from megatron_nvfp4.sync.survey import Survey
+from megatron_nvfp4.sync.shard_plan import ShardInfo, plan_blocks, shards_to_send
 from megatron_nvfp4.trainer.logprobs import measure_probe
 from megatron_nvfp4.trainer.quantize.apply import is_bitwise
 from megatron_nvfp4.trainer.sites import Model, finish_parameter_gather, language_models
+from megatron_nvfp4.transfer.buckets import fill_buckets
+from megatron_nvfp4.transfer.manifest import Manifest
+from megatron_nvfp4.transfer.sender import MessageSender
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,16 +41,16 @@ class SyncResult:
 
     version: int
     bytes_sent: int
-    """To the engine that was sent the most. A parcel for several of its ranks counts once for each."""
+    """To the engine that was sent the most. A message for several of its ranks counts once for each."""
     transfers: int
     checks: tuple[str, ...]
     """For each engine: `digest`, `checksum`, `probe`, `direct` (copied within this process) or `none`."""
     probe_gap: float | None
     """The largest of the probed engines' mean absolute logprob gaps."""
     paused_seconds: float
-    in_full: tuple[bool, ...] = ()
+    in_full: tuple[bool, ...]
     """For each engine: whether it was sent every weight, and not only what had changed."""
-    bytes_by_rank: tuple[int, ...] = ()
+    bytes_by_rank: tuple[int, ...]
     """What each trainer rank sent to the engines that run the serving plugin."""
 
 
@@ -89,26 +92,28 @@ class WeightSync:
             engine.senders(index, len(engines), dist.get_world_size()) for index, engine in enumerate(engines)
         ]
         self._ranks = ranks = Ranks(device, timeout)
-        self._lanes, self._courier = Lanes(ranks, device), Courier(ranks, device)
+        self._pool, self._sender = EnginePool(ranks, device), MessageSender(ranks.rank, device)
         for engine, senders in zip(engines, self._senders, strict=True):
-            self._lanes.add(engine, senders)
+            self._pool.add(engine, senders)
         self._checks: tuple[str, ...] = ()
         self._gathered: list[int] = []
         """The engines without the plugin. They are sent whole buckets, which rank 0 assembles."""
-        self._closed = False
+        self._closed = self._published = False
         try:
             shapes = ranks.attempt(lambda: describe_model(hf_config))
             shards = ranks.attempt(lambda: shards_to_send(model, plan, shapes))
             if not all(isinstance(engine, InProcessEngine) for engine in engines):
                 require_syncable(plan, shapes)
-            self._holdings = ranks.gather([Holding.of(shard) for shard in shards])
-            self._blocks = plan_blocks(self._holdings, plan, shapes)
+            self._shard_infos = ranks.gather([ShardInfo.of(shard) for shard in shards])
+            self._blocks = plan_blocks(self._shard_infos, plan, shapes)
             self._manifest = Manifest(
                 plan, shapes, fill_buckets(self._blocks, bucket_bytes), device, is_bitwise(model)
             )
-            self._survey = ranks.attempt(lambda: Survey(shards, self._blocks, ranks))
-            owner = Owner(self._survey, base_device if delta else None, bucket_bytes)
-            self._direct = DirectSender(ranks, self._lanes, owner, self._courier, bucket_bytes, staging_bytes)
+            self._amax_table = ranks.attempt(lambda: AmaxTable(shards, self._blocks, ranks))
+            self._encoder = DeltaEncoder(self._amax_table, base_device if delta else None, bucket_bytes)
+            self._delta_sync = DeltaSync(
+                ranks, self._pool, self._encoder, self._sender, bucket_bytes, staging_bytes
+            )
             self._connect()
         except BaseException:
             self.close()
@@ -117,66 +122,90 @@ class WeightSync:
     def add_engine(self, engine: Engine) -> None:
         """Waits for one more engine and checks it. The next update sends it every weight."""
         self._require_open()
-        count = self._lanes.count
+        count = self._pool.count
         self._senders.append(engine.senders(count, count + 1, self._ranks.size))
-        self._lanes.add(engine, self._senders[-1])
+        self._pool.add(engine, self._senders[-1])
         try:
             self._connect()
         except BaseException:
-            self._lanes.remove_last()
+            self._pool.remove_last()
             self._senders.pop()
             raise
 
     @torch.no_grad()
-    def update(self) -> SyncResult:
+    def update(self, *, full: bool = False, keep_requests: bool = False) -> SyncResult:
         """Brings every engine to the model's weights. After an error none serves mixed weights, and a retry
-        heals them."""
+        heals them.
+
+        Args:
+            full: sends every weight, and not only what has changed.
+            keep_requests: requests under way go on with the new weights, instead of being aborted.
+        """
         self._require_open()
         self._ranks.settle()
         if not self._checks:
             self._connect()
         finish_parameter_gather(self._model)
-        self._survey.measure()
+        self._amax_table.measure()
         probe = self._probe() if "probe" in self._checks else None
         if self._gathered:
             self._packer.prefill()
         try:
-            delivery = self._deliver() if self._direct.engines else Delivery()
-            paused = delivery.paused_at or time.perf_counter()
+            self._pool.on_engines(methodcaller("prepare", probe, keep_requests))
+            stats = self._deliver(full) if self._delta_sync.engines else TransferStats()
+            paused = stats.paused_at or time.perf_counter()
             if self._gathered:
-                self._lanes.on_engines(methodcaller("begin"), self._gathered)
+                self._pool.on_engines(methodcaller("begin"), self._gathered)
                 self._send_buckets()
-            gaps = self._lanes.on_engines(methodcaller("finish", probe)).values()
-            self._lanes.on_engines(methodcaller("publish", self.version + 1))
+            gaps = self._pool.on_engines(methodcaller("finish", probe)).values()
+            self._pool.on_engines(methodcaller("publish", self.version + 1))
         except BaseException as error:
-            self._checks = ()
+            self._checks, self._published = (), False
             outcome = self._halt(error)
             if isinstance(error, InputError | RunError):
                 raise type(error)(f"{error}\n{outcome}") from error.__cause__
             raise
-        self.version += 1
+        self.version, self._published = self.version + 1, True
         buckets = self._manifest.buckets if self._gathered else ()
         return SyncResult(
             version=self.version,
-            bytes_sent=max([sum(bucket.nbytes for bucket in buckets), *delivery.to_engine.values()]),
-            transfers=max(len(buckets), delivery.rounds),
+            bytes_sent=max([sum(bucket.nbytes for bucket in buckets), *stats.to_engine.values()]),
+            transfers=max(len(buckets), stats.rounds),
             checks=self._checks,
             probe_gap=max((gap for gap in gaps if gap is not None), default=None),
             paused_seconds=time.perf_counter() - paused,
-            in_full=tuple(
-                index in {*self._gathered, *delivery.in_full} for index in range(self._lanes.count)
-            ),
-            bytes_by_rank=tuple(delivery.from_rank[rank] for rank in range(self._ranks.size)),
+            in_full=tuple(index in {*self._gathered, *stats.in_full} for index in range(self._pool.count)),
+            bytes_by_rank=tuple(stats.from_rank[rank] for rank in range(self._ranks.size)),
         )
+
+    def sleep(self) -> None:
+        """For engines on the trainer's GPUs: they stop serving and free their KV caches, until `wake`.
+
+        They keep their weights, and take updates meanwhile.
+        """
+        self._on_every_engine("sleep")
+
+    def wake(self) -> None:
+        """Call `release` first, and free the trainer's gradients, so that the caches find their room."""
+        if not self._published:
+            raise InputError("The engines' weights are unproved, so they stay asleep. Call update first.")
+        self._on_every_engine("wake")
+
+    def release(self) -> None:
+        """Frees the sync's GPU memory until the next update, which still sends only what changed."""
+        self._require_open()
+        self._encoder.release()
+        vars(self).pop("_packer", None)
+        torch.cuda.empty_cache()
 
     def close(self) -> None:
         """Frees the buffers and the connections. The engines go on serving."""
         if not self._closed:
             self._closed = True
-            self._courier.drop()
-            self._lanes.close()
+            self._sender.close()
+            self._pool.close()
             self._ranks.close()
-            for holder in ("_packer", "_direct", "_survey"):
+            for holder in ("_packer", "_delta_sync", "_encoder", "_amax_table"):
                 vars(self).pop(holder, None)
 
     def __enter__(self) -> Self:
@@ -185,6 +214,15 @@ class WeightSync:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _on_every_engine(self, step: str) -> None:
+        self._require_open()
+        try:
+            self._ranks.settle()
+            self._pool.on_engines(methodcaller(step))
+        except BaseException as error:
+            self._pool.reset(error)
+            raise
+
     def _require_open(self) -> None:
         if self._closed:
             raise InputError("This sync is closed. Build a new one.")
@@ -192,29 +230,34 @@ class WeightSync:
     def _connect(self) -> None:
         self._checks = ()
         try:
-            while not all(self._lanes.on_engines(methodcaller("is_up")).values()):
+            while not all(self._pool.on_engines(methodcaller("is_up")).values()):
                 pass
-            checks = self._lanes.on_engines(methodcaller("connect", self._manifest))
+            checks = self._pool.on_engines(methodcaller("connect", self._manifest))
             direct = [index for index, check in checks.items() if check == "digest"]
-            self._direct.connect(direct, self._blocks, self._holdings)
+            self._delta_sync.connect(direct, self._blocks, self._shard_infos)
             if (gathered := [index for index in checks if index not in direct]) != self._gathered:
                 self._ranks.choose_receivers({rank for index in gathered for rank in self._senders[index]})
-                self._packer = self._ranks.attempt(
-                    lambda: Packer(self._survey, self._manifest.buckets, self._ranks, self._staging_bytes)
-                )
                 self._gathered = gathered
+                vars(self).pop("_packer", None)
         except BaseException as error:
-            self._lanes.reset(error)
+            self._pool.reset(error)
             raise
         self._checks = tuple(checks.values())
 
-    def _deliver(self) -> Delivery:
-        if not self._direct.begin():
+    def _deliver(self, full: bool) -> TransferStats:
+        if not self._delta_sync.begin():
             checks = self._checks
             self._connect()
-            if self._checks != checks or not self._direct.begin():
+            if self._checks != checks or not self._delta_sync.begin():
                 raise RunError("An engine restarted during the update. Update again.")
-        return self._direct.deliver(self._delta)
+        return self._delta_sync.deliver(self._delta and not full)
+
+    @cached_property
+    def _packer(self) -> Packer:
+        """All ranks build it together."""
+        return self._ranks.attempt(
+            lambda: Packer(self._amax_table, self._manifest.buckets, self._ranks, self._staging_bytes)
+        )
 
     def _probe(self) -> LogprobCheck:
         measured = self._ranks.attempt(lambda: measure_probe(self._model, self._manifest.vocab_size))
@@ -228,12 +271,12 @@ class WeightSync:
                 self._packer.fill(index)
             send = [methodcaller("send", filled) for filled in self._packer.filled[index : index + 1]]
             steps = {engine: step for engine in self._gathered for step in send}
-            in_flight.append([*self._lanes.start(steps).values()])
+            in_flight.append([*self._pool.start(steps).values()])
         self._ranks.settle([future for futures in in_flight for future in futures])
 
     def _halt(self, cause: BaseException) -> str:
-        self._courier.drop()  # first, to release engine ranks that wait for a parcel
-        refusals = [f" Pausing again failed: {error}" for error in self._lanes.halt(cause)]
+        self._sender.drop()  # first, to release engine ranks that wait for a message
+        refusals = [f" Pausing again failed: {error}" for error in self._pool.halt(cause)]
         return (
             f"Version {self.version + 1} was not published; engines stay paused until an update succeeds."
             + "".join(refusals)

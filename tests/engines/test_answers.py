@@ -6,7 +6,6 @@ import threading
 import time
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from types import SimpleNamespace
 
 import pytest
 
@@ -14,8 +13,9 @@ from megatron_nvfp4 import RunError
 from megatron_nvfp4.engines.http import Server
 from megatron_nvfp4.engines.sglang.checks import read_settings
 from megatron_nvfp4.engines.sglang.checksums import read_checksums
-from megatron_nvfp4.engines.sglang.sampling import _generate
+from megatron_nvfp4.engines.sglang.sampling import SGLangSampler
 from megatron_nvfp4.models import describe_model, plan_model
+from megatron_nvfp4.sampler.types import Request, SamplingParams
 from megatron_nvfp4.sync import SGLangEngine, WeightSync
 from tests.support.models import config_of, layout, megatron_model
 from tests.support.stand_in_server import stand_in_server
@@ -52,8 +52,10 @@ def answering(body, length=None, seconds_a_byte=0):
 
 
 def generate(server):
-    settings = SimpleNamespace(temperature=1, max_new_tokens=2, stop_tokens=[], return_routes=False)
-    return _generate(server, [SimpleNamespace(prompt=[1, 2])], settings, describe_model(CONFIG))
+    settings = SamplingParams(
+        temperature=1, max_new_tokens=2, batch_size=1, stop_tokens=frozenset(), return_routes=False
+    )
+    return SGLangSampler([], 1, describe_model(CONFIG))._generate(server, [Request([1, 2], 0)], settings)
 
 
 def response_with(**changes):
@@ -95,6 +97,8 @@ def test_a_sound_response_is_taken():
         ([{}], "lacks 'meta_info'"),
         (response_with(weight_version=None), "lacks 'weight_version'"),
         (response_with(weight_version="default"), "Was it restarted"),
+        (response_with(prompt_tokens=1), "cut a prompt of 2 tokens"),
+        (response_with(output_token_logprobs=[[-1, 7]], completion_tokens=1), "cut a response off after 1"),
         (response_with(completion_tokens=3), "not one for each token"),
         (response_with(output_token_logprobs=[[-1, 7]] * 3, completion_tokens=3), "not one for each token"),
         (response_with(output_token_logprobs=[[-1], [-1]]), "cannot be read"),

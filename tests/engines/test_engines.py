@@ -81,7 +81,10 @@ def test_a_rank_of_sglang_is_told_of_its_own_experts_under_its_own_names():
         layout(),
         WeightSync(megatron_model(config), plan_model("mxfp8", config), [Recorder()], config) as sync,
     ):
-        transport, [filled] = Tensors(None), sync._packer.filled
+        transport, [filled] = (
+            Tensors(None, None),
+            sync._packer.filled,
+        )
         transport.connect({"tp_size": 4, "ep_size": 2, "pp_size": 1, "device": "cpu"}, sync._manifest)
     entries = transport._entries(filled)
     shares = [{entry.expert for entry in transport._wanted(entries, rank)} - {None} for rank in range(4)]

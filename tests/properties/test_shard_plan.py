@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from megatron_nvfp4 import InputError
 from megatron_nvfp4.models import describe_model, plan_model
 from megatron_nvfp4.models.weight_names import WeightId
-from megatron_nvfp4.packing.buckets import buffer_sizes, fill_buckets
-from megatron_nvfp4.sync.shard_plan import Holding, plan_blocks
+from megatron_nvfp4.sync.shard_plan import ShardInfo, plan_blocks
+from megatron_nvfp4.transfer.buckets import buffer_sizes, fill_buckets
 
 HEAD, HEADS = 8, 4
 SPLITS = st.sampled_from([1, 2, 4])
@@ -28,7 +28,7 @@ def jobs(draw):
     job.vocabulary, job.tied = draw(st.integers(1, 300)), draw(st.booleans())
     job.recipe = draw(st.sampled_from(["nvfp4-rl", "mxfp8", "bf16"]))
     ranks = list(product(range(job.pp), range(job.tp * job.ep)))
-    job.holdings = [held_by(job, *place) for place in draw(st.permutations(ranks))]
+    job.shard_infos = [held_by(job, *place) for place in draw(st.permutations(ranks))]
     return job
 
 
@@ -38,19 +38,19 @@ def held_by(job, stage, rank):
     each = job.experts // job.ep
     experts = range(first := rank // job.etp % job.ep * each, first + each)
     padded = (math.ceil(job.vocabulary / job.tp), hidden)
-    held = [Holding(WeightId("embedding"), padded, -2, *dense)] if stage == 0 else []
+    held = [ShardInfo(WeightId("embedding"), padded, -2, *dense)] if stage == 0 else []
     if stage == job.pp - 1:
-        held += [Holding(WeightId("final_norm"), (hidden,), None, 0, 1)]
-        held += [] if job.tied else [Holding(WeightId("head"), padded, -2, *dense)]
+        held += [ShardInfo(WeightId("final_norm"), (hidden,), None, 0, 1)]
+        held += [] if job.tied else [ShardInfo(WeightId("head"), padded, -2, *dense)]
     whole = {"attention_norm": (hidden,), "mlp_norm": (hidden,), "q_norm": (HEAD,), "k_norm": (HEAD,)}
     whole["router"], inner, width = (job.experts, hidden), HEADS * HEAD // job.tp, job.width // job.etp
     for layer in range(stage, job.layers, job.pp):
-        held += [Holding(WeightId(role, layer), shape, None, 0, 1) for role, shape in whole.items()]
+        held += [ShardInfo(WeightId(role, layer), shape, None, 0, 1) for role, shape in whole.items()]
         held += [
-            Holding(WeightId("attention.qkv", layer), (3 * inner, hidden), -2, *dense),
-            Holding(WeightId("attention.proj", layer), (hidden, inner), -1, *dense),
-            Holding(WeightId("routed_experts.fc1", layer, experts), (2 * width, hidden), -2, *expert),
-            Holding(WeightId("routed_experts.fc2", layer, experts), (hidden, width), -1, *expert),
+            ShardInfo(WeightId("attention.qkv", layer), (3 * inner, hidden), -2, *dense),
+            ShardInfo(WeightId("attention.proj", layer), (hidden, inner), -1, *dense),
+            ShardInfo(WeightId("routed_experts.fc1", layer, experts), (2 * width, hidden), -2, *expert),
+            ShardInfo(WeightId("routed_experts.fc2", layer, experts), (hidden, width), -1, *expert),
         ]
     return held
 
@@ -83,21 +83,21 @@ def checkpoint_of(job):
     return tensors
 
 
-def blocks_of(job, holdings):
+def blocks_of(job, shard_infos):
     config = {"model_type": "qwen3_moe", "vocab_size": job.vocabulary, "tie_word_embeddings": job.tied}
     config |= {"num_attention_heads": HEADS, "num_key_value_heads": HEADS, "head_dim": HEAD}
     config |= {"num_hidden_layers": job.layers, "hidden_size": job.hidden, "intermediate_size": 64}
     shapes = describe_model(config | {"num_experts": job.experts, "moe_intermediate_size": job.width})
-    return plan_blocks(holdings, plan_model(job.recipe, shapes), shapes)
+    return plan_blocks(shard_infos, plan_model(job.recipe, shapes), shapes)
 
 
 @pytest.mark.filterwarnings("ignore::megatron_nvfp4.recipe.RecipeWarning")
 @given(jobs(), st.integers(0, 20).flatmap(lambda bits: st.integers(2**bits, 2 ** (bits + 1))), st.data())
 def test_every_tensor_is_sent_once_by_a_rank_that_holds_it(job, most_bytes, data):
-    blocks, holders = blocks_of(job, job.holdings), {}
-    for rank, held in enumerate(job.holdings):
-        for holding in held:
-            holders.setdefault((holding.weight, holding.index), []).append(rank)
+    blocks, holders = blocks_of(job, job.shard_infos), {}
+    for rank, held in enumerate(job.shard_infos):
+        for info in held:
+            holders.setdefault((info.weight, info.index), []).append(rank)
     owners = {(block.weight, index): rank for block in blocks for index, rank in enumerate(block.owners)}
     assert owners == {shard: min(ranks) for shard, ranks in holders.items()}
 
@@ -116,7 +116,7 @@ def test_every_tensor_is_sent_once_by_a_rank_that_holds_it(job, most_bytes, data
 
     lost = data.draw(st.sampled_from(list(holders)))
     with pytest.raises(InputError, match=r"No rank holds|The ranks hold"):
-        blocks_of(job, [[one for one in held if (one.weight, one.index) != lost] for held in job.holdings])
+        blocks_of(job, [[one for one in held if (one.weight, one.index) != lost] for held in job.shard_infos])
 
 
 @given(st.lists(st.integers(1, 50), min_size=1, max_size=30), st.integers(1, 1000))

@@ -40,6 +40,32 @@ def random_tensors(config, dtype=torch.bfloat16):
     }
 
 
+def stacked(tensors):
+    """As transformers holds a Qwen MoE's experts."""
+    result = {name: tensor for name, tensor in tensors.items() if ".experts." not in name}
+    for block in dict.fromkeys(name.partition(".experts.")[0] for name in tensors if ".experts." in name):
+        experts = range(len(tensors[f"{block}.gate.weight"]))
+        for name, parts in {"gate_up_proj": ("gate", "up"), "down_proj": ("down",)}.items():
+            rows = [
+                [tensors[f"{block}.experts.{one}.{part}_proj.weight"] for part in parts] for one in experts
+            ]
+            result[f"{block}.experts.{name}"] = torch.stack([torch.cat(each) for each in rows])
+    return result
+
+
+def in_block_fp8(config, tensors, block=(32, 48)):
+    """A config and tensors as DeepSeek stores them, with arbitrary scales."""
+    result = dict(tensors)
+    for name, tensor in tensors.items():
+        if name.endswith("_proj.weight"):
+            blocks = [-(-width // size) for width, size in zip(tensor.shape, block, strict=True)]
+            result |= {
+                name: (tensor * 16).to(torch.float8_e4m3fn),
+                f"{name}_scale_inv": torch.rand(blocks) / 8,
+            }
+    return config | {"quantization_config": {"quant_method": "fp8", "weight_block_size": list(block)}}, result
+
+
 def save(folder, config, tensors):
     """Neighbours by name, such as gate and up, go to different files."""
     folder.mkdir()

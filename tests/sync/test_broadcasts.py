@@ -76,7 +76,7 @@ def test_sglang_s_broadcast(receive, device):
         if route == "init_weights_update_group":
             receivers.append(receive(AS_SGLANG, json.dumps(body)))
 
-    server.post, transport = post, Broadcast(server)
+    server.post, transport = post, Broadcast(server, pause=lambda: None)
     manifest = SimpleNamespace(
         device=torch.device(device), plan=SimpleNamespace(precisions=set), shapes=SimpleNamespace(experts=4)
     )

@@ -3,6 +3,7 @@
 import logging
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from megatron_nvfp4 import InputError, RunError
@@ -93,9 +94,25 @@ def test_bytes_sent_is_what_the_disk_holds_and_follows_what_changed(chunks, tmp_
         for share in (0, 0, 0.01, 1):
             nudge(chunks, share)
             sizes.append(sync.update().bytes_sent)
-            assert sizes[-1] == sum(path.stat().st_size for path in tmp_path.rglob("*.parcel"))
+            assert sizes[-1] == sum(path.stat().st_size for path in tmp_path.rglob("*.update"))
             assert engine.contents() == whole_update(chunks)
     assert sizes[1] == 0 < sizes[2] < sizes[0] / 10 < sizes[3] <= sizes[0]
+
+
+def test_after_a_release_the_next_update_is_still_a_difference(chunks):
+    engine, recorder = PluginEngine(CONFIG, RECIPE), Recorder()
+    with sync_of(chunks, engine, recorder) as sync:
+        for step in range(3):
+            nudge(chunks, seed=step)
+            assert sync.update().in_full == (not step, True)
+            assert engine.contents() == bytes_of(recorder) == whole_update(chunks)
+            sync.release()
+
+
+def test_a_full_update_can_be_asked_for(chunks):
+    with sync_of(chunks, PluginEngine(CONFIG, RECIPE)) as sync:
+        first, second, third = sync.update(), sync.update(full=True), sync.update()
+    assert second.bytes_sent == first.bytes_sent and second.in_full == (True,) and third.bytes_sent == 0
 
 
 def test_a_setting_turns_differences_off(chunks):
@@ -136,7 +153,7 @@ def test_a_flipped_byte_fails_the_digest_and_is_repaired(chunks, caplog):
     engine = PluginEngine(CONFIG, RECIPE, 2)
     with sync_of(chunks, engine) as sync, caplog.at_level(logging.WARNING):
         sync.update()
-        held = engine.ranks[1].holdings.by_name["model.layers.1.mlp.experts.{expert}.up_proj.weight"][0]
+        held = engine.ranks[1].parameter_map.by_name["model.layers.1.mlp.experts.{expert}.up_proj.weight"][0]
         held.tensor[1, 5, 7] ^= 1
         assert sync.update().in_full == (True,)
     assert (
@@ -148,7 +165,7 @@ def test_a_flipped_byte_fails_the_digest_and_is_repaired(chunks, caplog):
 def test_an_engine_that_cannot_hold_its_bytes_stays_paused(chunks):
     engine = PluginEngine(CONFIG, RECIPE)
     rank = engine.ranks[0]
-    rank.after_writing = lambda: rank.holdings.all[0].tensor.zero_()
+    rank.after_writing = lambda: rank.parameter_map.all[0].tensor.zero_()
     with sync_of(chunks, engine) as sync, pytest.raises(RunError, match="digests differ"):
         sync.update()
     assert engine.paused and rank.refuses and engine.version is None
@@ -179,3 +196,14 @@ def test_differences_on_a_gpu(chunks, tmp_path, base):
             nudge(chunks, seed=step)
             assert sync.update().in_full == (not step,)
             assert engine.contents() == whole_update(chunks)
+
+
+@pytest.mark.gpu
+def test_a_release_frees_the_base_copy(chunks, tmp_path):
+    with sync_of(chunks, PluginEngine(CONFIG, RECIPE, folder=tmp_path, device="cuda")) as sync:
+        sent = sync.update().bytes_sent
+        for _ in range(2):
+            held = torch.cuda.memory_allocated()
+            sync.release()
+            assert held - torch.cuda.memory_allocated() > 0.8 * sent
+            assert sync.update().bytes_sent == 0

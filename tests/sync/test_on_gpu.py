@@ -50,7 +50,7 @@ def test_another_process_reads_a_bucket_in_place():
     manifest = SimpleNamespace(
         device=torch.device("cuda"), plan=SimpleNamespace(precisions=set), shapes=SimpleNamespace(experts=4)
     )
-    transport = Tensors(server)
+    transport = Tensors(server, None)
     transport.connect({"tp_size": 1, "pp_size": 1, "ep_size": 1, "device": "cuda"}, manifest)
     data = torch.randint(256, (4096,), dtype=torch.uint8, device="cuda")
     transport.send(SimpleNamespace(data=data, bucket=SimpleNamespace(entries=[])))

@@ -1,6 +1,7 @@
 """Weights by broadcast: every rank of the server receives every bucket."""
 
 import uuid
+from collections.abc import Callable
 from concurrent.futures import wait
 from contextlib import suppress
 from datetime import timedelta
@@ -9,19 +10,19 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megatron_nvfp4.engines.base import Manifest
-from megatron_nvfp4.engines.http import Server, in_background
-from megatron_nvfp4.engines.remote import CLEANUP_SECONDS, warn_if_nccl_differs
+from megatron_nvfp4.engines.http import CLEANUP_SECONDS, Server, in_background
+from megatron_nvfp4.engines.remote import warn_if_nccl_differs
 from megatron_nvfp4.engines.sglang.transport import FLAT_BUCKET, Transport
 from megatron_nvfp4.errors import InputError, RunError
-from megatron_nvfp4.packing.buckets import FilledBucket
+from megatron_nvfp4.transfer.buckets import FilledBucket
+from megatron_nvfp4.transfer.manifest import Manifest
 
 
 class Broadcast(Transport):
     """Over a process group of the sender and the server's ranks: NCCL, or gloo for a server on a CPU."""
 
-    def __init__(self, server: Server) -> None:
-        super().__init__(server)
+    def __init__(self, server: Server, pause: Callable[[], None]) -> None:
+        super().__init__(server, pause)
         self._name = ""
         self._group: Any = None
 

@@ -1,17 +1,20 @@
 """SGLang answers 200 to unknown names and to bytes of the wrong type, so the sender does the checking."""
 
+import json
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from megatron_nvfp4.engines.base import Manifest
 from megatron_nvfp4.engines.http import Server
+from megatron_nvfp4.engines.same_function import require_same_function, say_unchecked
 from megatron_nvfp4.engines.sglang.checksums import read_checksums, slot_of, slot_prefixes
 from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.models.shapes import ModelShapes, describe_model
 from megatron_nvfp4.packing.modelopt import model_tensors
 from megatron_nvfp4.recipe import RecipeWarning
+from megatron_nvfp4.targets.server_flags import require_trainers_policy
+from megatron_nvfp4.transfer.manifest import Manifest
 
 _REMEDY = "Start it on an export of this model under this recipe."
 
@@ -29,11 +32,24 @@ def read_settings(server: Server) -> dict[str, Any]:
     return settings
 
 
+def require_same_distribution(server: Server, settings: dict[str, Any]) -> None:
+    if settings.get("enable_hierarchical_cache"):  # a store can be attached after the start
+        with server.reading("/hicache/storage-backend"):
+            settings = settings | server.get("hicache/storage-backend")
+    flags = {f"--{name.replace('_', '-')}": value for name, value in settings.items()}
+    require_trainers_policy("sglang", server.name, flags)
+
+
+def config_overrides(server: Server, settings: dict[str, Any]) -> dict[str, Any]:
+    with server.reading("/server_info"):
+        return dict(json.loads(settings.get("json_model_override_args") or "{}"))
+
+
 def require_same_model(server: Server, settings: dict[str, Any], manifest: Manifest) -> None:
     """Before anything is paused or sent: the server must have a slot of the right kind for each weight."""
     if settings.get("quantization") == "nvfp4_online":
         raise InputError(f"{server.name} quantizes BF16 weights itself, to other bytes. {_REMEDY}")
-    _require_same_shapes(server, manifest.shapes)
+    _require_same_config(server, settings, manifest.shapes)
     present = {name for rank in read_checksums(server) for name in rank}
     slots = slot_prefixes(manifest.shapes)
     blocks = [block for bucket in manifest.buckets for block in bucket.blocks]
@@ -64,14 +80,17 @@ def _format_held(slot: str, present: Iterable[str]) -> str:
     return "nvfp4" if f"{slot}_scale" in present or f"{slot}_scale_2" in present else "bf16"
 
 
-def _require_same_shapes(server: Server, shapes: ModelShapes) -> None:
+def _require_same_config(server: Server, settings: dict[str, Any], shapes: ModelShapes) -> None:
     """The server reports no shapes, but its checkpoint is often on a file system that we see too."""
     served = server.get("model_info")
     with server.reading("/model_info"):
-        model_type, config = served["model_type"], Path(served["model_path"]) / "config.json"
+        # An update from disk moves the model's path, and leaves the config of the start in force.
+        started_on = settings.get("model_path") or served["model_path"]
+        model_type, config = served["model_type"], Path(started_on) / "config.json"
     if model_type != shapes.model_type:
         raise InputError(f"{server.name} serves a {model_type}, not a {shapes.model_type}. {_REMEDY}")
     if not (config.is_absolute() and config.is_file()):
+        say_unchecked(server.name, "the config.json")
         return
     other = describe_model(config)
     ours, theirs = ({"experts": (one.experts,), **dict(model_tensors(one))} for one in (shapes, other))
@@ -80,3 +99,4 @@ def _require_same_shapes(server: Server, shapes: ModelShapes) -> None:
             raise InputError(
                 f"{name} has shape {theirs.get(name)} in {server.name} and {ours.get(name)} here. {_REMEDY}"
             )
+    require_same_function(server.name, shapes, other.config, config_overrides(server, settings))

@@ -6,15 +6,17 @@ from typing import Any
 
 import torch
 
-from megatron_nvfp4.engines.base import Manifest
 from megatron_nvfp4.engines.http import Server
 from megatron_nvfp4.errors import RunError
 from megatron_nvfp4.models.shapes import ModelShapes
-from megatron_nvfp4.packing.buckets import FilledBucket, PackedWeight
-from megatron_nvfp4.packing.digest import Digests
-from megatron_nvfp4.packing.windows import as_bytes
+from megatron_nvfp4.transfer.buckets import FilledBucket, PackedWeight
+from megatron_nvfp4.transfer.digest import Digests
+from megatron_nvfp4.transfer.manifest import Manifest
+from megatron_nvfp4.transfer.regions import as_bytes
 
 _VOCABULARY_MULTIPLE = 64
+# A server hashes all its weights on one core, while paused. One that skips a parameter does so every time.
+_FIRST_UPDATES, _UPDATES_BETWEEN = 4, 32
 
 
 def checksums_reproducible(settings: dict[str, Any]) -> bool:
@@ -62,6 +64,7 @@ class ChangedChecksums:
         self._sending: Counter[str] = Counter()
         self._sent: dict[str, int] = {}
         self._held: list[dict[str, str]] = []
+        self._updates = self._proved = 0
         if isinstance(earlier, ChangedChecksums):
             self._sent, self._held = earlier._sent, earlier._held
 
@@ -74,6 +77,9 @@ class ChangedChecksums:
 
     def verify(self, server: Server) -> None:
         sent, self._sending = self._sending, Counter()
+        self._updates += 1
+        if self._proved >= _FIRST_UPDATES and self._updates % _UPDATES_BETWEEN:
+            return
         held = [
             {name.removesuffix("_inv"): checksum for name, checksum in rank.items()}
             for rank in read_checksums(server)
@@ -92,6 +98,7 @@ class ChangedChecksums:
                 "plugin, or a MoE back end that takes live updates."
             )
         self._sent, self._held = sent, held
+        self._proved += any(".experts." in name for name in present)
 
 
 def read_checksums(server: Server) -> list[dict[str, str]]:

@@ -1,25 +1,19 @@
-"""Samples from SGLang's servers over HTTP. They draw their own random numbers, so seeds go unused."""
+"""SGLang's /generate."""
 
 import base64
-import math
-import threading
 from collections.abc import Sequence
-from concurrent.futures import CancelledError, wait
 from dataclasses import replace
-from functools import partial
-from itertools import batched
 from typing import Any
 
 import numpy as np
-import torch.distributed as dist
 
-from megatron_nvfp4.engines.http import Server, in_background
+from megatron_nvfp4.engines.http import Server
+from megatron_nvfp4.engines.ownership import version_in
+from megatron_nvfp4.engines.sampling import RemoteSampler
 from megatron_nvfp4.errors import RunError
-from megatron_nvfp4.models.shapes import ModelShapes
 from megatron_nvfp4.sampler.types import Request, Sample, SamplingParams
-from megatron_nvfp4.targets.sglang import ROUTES_FLAG
 
-# Spelled out: a model's own defaults would cut the distribution that the trainer scores.
+# Spelled out: a model's or a server's own defaults would change the distribution that the trainer scores.
 _WHOLE_DISTRIBUTION = {
     "top_p": 1.0,
     "top_k": -1,
@@ -27,106 +21,85 @@ _WHOLE_DISTRIBUTION = {
     "frequency_penalty": 0.0,
     "presence_penalty": 0.0,
     "repetition_penalty": 1.0,
-}
+    "min_new_tokens": 0,
+    "n": 1,
+    "ignore_eos": False,
+} | dict.fromkeys(("logit_bias", "stop", "stop_regex", "regex", "json_schema", "ebnf", "structural_tag"))
 
 
-class SGLangSampler:
-    def __init__(self, urls: Sequence[str], timeout: float, shapes: ModelShapes) -> None:
-        self._shapes = shapes
-        self._servers = [Server("SGLang", url, timeout) for url in urls]
-        self.cancelled = threading.Event()
-
-    def generate(self, requests: list[Request], settings: SamplingParams) -> list[Sample]:
-        """Each server gets a consecutive part of the step's requests, so a group shares its cached prompt."""
-        shares: dict[Server, list[Request]] = {}
-        first, total = dist.get_rank() * len(requests), dist.get_world_size() * len(requests)
-        for place, request in enumerate(requests, first):
-            shares.setdefault(self._servers[place * len(self._servers) // total], []).append(request)
-        futures = [
-            in_background(partial(_generate, server, batch, settings, self._shapes))
-            for server, share in shares.items()
-            for batch in batched(share, settings.batch_size)
-        ]
-        unanswered = set(futures)
-        while unanswered:
-            if self.cancelled.is_set():
-                raise CancelledError
-            answered, unanswered = wait(unanswered, timeout=0.5, return_when="FIRST_EXCEPTION")
-            for future in answered:
-                future.result()
-        return [sample for future in futures for sample in future.result()]
-
-
-def _generate(
-    server: Server,
-    requests: Sequence[Request],
-    settings: SamplingParams,
-    shapes: ModelShapes,
-) -> list[Sample]:
-    sampling = _WHOLE_DISTRIBUTION | {
-        "temperature": settings.temperature,
-        "max_new_tokens": settings.max_new_tokens,
-        "stop_token_ids": sorted(settings.stop_tokens),
-    }
-    body = {
-        "input_ids": [request.prompt for request in requests],
-        "sampling_params": sampling,
-        "return_logprob": True,
-        "return_routed_experts": settings.return_routes,
-    }
-    answered = server.post("generate", body)
-    with server.reading("/generate"):
-        answers = [answer["meta_info"] for answer in answered]
-        if len(answers) != len(requests):
-            raise ValueError(f"it has {len(answers)} responses for {len(requests)} prompts")
-        samples = [
-            _sample(server, request, answer, settings, shapes.text_config["vocab_size"])
-            for request, answer in zip(requests, answers, strict=True)
-        ]
-        if not settings.return_routes:
-            return samples
-        routed = sorted({linear.layer or 0 for linear in shapes.linears if linear.routed and not linear.mtp})
-        return [
-            replace(sample, routes=_routes(server, answer, sample, shapes, routed))
-            for sample, answer in zip(samples, answers, strict=True)
-        ]
-
-
-def _routes(
-    server: Server, answer: dict[str, Any], sample: Sample, shapes: ModelShapes, routed: list[int]
-) -> np.ndarray:
-    """A back end that records no routes answers with zeros, so each token's experts must differ."""
-    tokens = len(sample.prompt) + len(sample.response) - 1
-    flat = np.frombuffer(base64.b64decode(answer.get("routed_experts") or ""), np.int32)
-    if flat.size and not flat.size % (tokens * len(shapes.layer_names)):
-        routes = flat.reshape(tokens, len(shapes.layer_names), -1)
-        chosen = np.sort(routes[:, routed])
-        if chosen.min() >= 0 and chosen.max() < shapes.experts and np.diff(chosen).all():
-            return routes.astype(np.int16)
-    raise RunError(
-        f"{server.name} did not say which experts it chose. Start it with {ROUTES_FLAG} and a MoE back end "
-        "that records them, or set rollout.replay_routing=false."
+class SGLangSampler(RemoteSampler):
+    name = "SGLang"
+    length_remedy = (
+        "Give it a larger --context-length and KV cache, unset SGLANG_MAX_NEW_TOKENS_LIMIT, or lower "
+        "rollout.max_new_tokens."
     )
+    temperature_remedy = "Start it without SGLANG_RETURN_ORIGINAL_LOGPROB."
 
+    def _length_limit(self, server: Server) -> int:
+        with server.reading("/server_info"):
+            return int(server.get("server_info")["max_req_len"])
 
-def _sample(
-    server: Server, request: Request, answer: dict[str, Any], settings: SamplingParams, vocabulary: int
-) -> Sample:
-    ending, drawn = answer["finish_reason"], answer.get("output_token_logprobs")
-    if ending["type"] == "abort" or not drawn:
-        raise RunError(f"{server.name} gave up on a request: {ending.get('message')}. See its log.")
-    logprobs, tokens = [token[0] for token in drawn], [token[1] for token in drawn]
-    for token in tokens:
-        if type(token) is not int or not 0 <= token < vocabulary:
-            raise RunError(
-                f"{server.name} returned the token {token!r}, and the vocabulary has {vocabulary} tokens. "
-                "Start it on an export of this model."
+    def _top_logprobs(self, server: Server, prompt: list[int], temperature: float, count: int) -> list[float]:
+        sampling = _WHOLE_DISTRIBUTION | {"temperature": temperature, "max_new_tokens": 1}
+        body = {"input_ids": [prompt], "sampling_params": sampling, "return_logprob": True}
+        answered = server.post("generate", body | {"top_logprobs_num": count})
+        with server.reading("/generate"):
+            return [float(token[0]) for token in answered[0]["meta_info"]["output_top_logprobs"][0]]
+
+    def _generate(
+        self, server: Server, requests: Sequence[Request], settings: SamplingParams
+    ) -> list[Sample]:
+        samples = self._draw(server, [request.prompt for request in requests], settings)
+        return [self._completed(server, sample, settings) for sample in samples]
+
+    def _completed(self, server: Server, sample: Sample, settings: SamplingParams) -> Sample:
+        """SGLang also stops at its own model's end-of-sequence ids, which need not be the run's."""
+        while (left := settings.max_new_tokens - len(sample.response)) and (
+            sample.response[-1] not in settings.stop_tokens
+        ):
+            [rest] = self._draw(
+                server, [sample.prompt + sample.response], replace(settings, max_new_tokens=left)
             )
-    if len(tokens) != answer.get("completion_tokens", len(tokens)) or len(tokens) > settings.max_new_tokens:
-        raise ValueError(f"its {len(tokens)} logprobs are not one for each token of the response")
-    if not all(value is not None and math.isfinite(value) for value in logprobs):
-        raise RunError(f"{server.name} returned logprobs that are NaN or Inf. See its log.")
-    version = str(answer["weight_version"])
-    if not version.isdecimal():
-        raise RunError(f"{server.name} answered with weight version '{version}'. Was it restarted?")
-    return Sample(request.prompt, tokens, logprobs, int(version))
+            response, logprobs = sample.response + rest.response, sample.logprobs + rest.logprobs
+            sample = replace(rest, prompt=sample.prompt, response=response, logprobs=logprobs)
+        return sample
+
+    def _draw(self, server: Server, prompts: list[list[int]], settings: SamplingParams) -> list[Sample]:
+        sampling = _WHOLE_DISTRIBUTION | {
+            "temperature": settings.temperature,
+            "max_new_tokens": settings.max_new_tokens,
+            "stop_token_ids": sorted(settings.stop_tokens),
+        }
+        body = {
+            "input_ids": prompts,
+            "sampling_params": sampling,
+            "return_logprob": True,
+            "return_routed_experts": settings.return_routes,
+        }
+        answered = server.post("generate", body)
+        with server.reading("/generate"):
+            answers = [answer["meta_info"] for answer in answered]
+            if len(answers) != len(prompts):
+                raise ValueError(f"it has {len(answers)} responses for {len(prompts)} prompts")
+            return [
+                self._sample(server, prompt, answer, settings)
+                for prompt, answer in zip(prompts, answers, strict=True)
+            ]
+
+    def _sample(
+        self, server: Server, prompt: list[int], answer: dict[str, Any], settings: SamplingParams
+    ) -> Sample:
+        ending, drawn = answer["finish_reason"], answer.get("output_token_logprobs")
+        if ending["type"] == "abort" or not drawn:
+            raise RunError(f"{server.name} gave up on a request: {ending.get('message')}. See its log.")
+        if answer.get("prompt_tokens", len(prompt)) != len(prompt):
+            raise RunError(f"{server.name} cut a prompt of {len(prompt)} tokens. {self.length_remedy}")
+        logprobs, tokens = [token[0] for token in drawn], [token[1] for token in drawn]
+        if len(tokens) != answer.get("completion_tokens", len(tokens)):
+            raise ValueError(f"its {len(tokens)} logprobs are not one for each token of the response")
+        sample = Sample(prompt, tokens, logprobs, version_in(answer["weight_version"], self._run, server))
+        self._require_sound(server, sample, ending["type"] == "length", settings)
+        if not settings.return_routes:
+            return sample
+        flat = np.frombuffer(base64.b64decode(answer.get("routed_experts") or ""), np.int32)
+        return replace(sample, routes=self._checked_routes(server, flat, sample))

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
-from megatron_nvfp4.engines.base import Manifest
 from megatron_nvfp4.engines.http import Server
 from megatron_nvfp4.engines.sglang.transport import FLAT_BUCKET, Transport
 from megatron_nvfp4.errors import InputError
-from megatron_nvfp4.packing.buckets import Entry, FilledBucket
+from megatron_nvfp4.transfer.buckets import Entry, FilledBucket
+from megatron_nvfp4.transfer.manifest import Manifest
 
 _DEVICE_ARGUMENT = 6  # of torch's rebuild_cuda_tensor
 

@@ -1,23 +1,20 @@
 """What the three ways into SGLang share."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from megatron_nvfp4.engines.base import Manifest
 from megatron_nvfp4.engines.http import Refusal, Server
-from megatron_nvfp4.packing.buckets import Entry, FilledBucket
+from megatron_nvfp4.transfer.buckets import Entry, FilledBucket
+from megatron_nvfp4.transfer.manifest import Manifest
 
 FLAT_BUCKET = {"load_format": "flattened_bucket", "flush_cache": False}
 
 
-def pause(server: Server, timeout: float | None = None) -> None:
-    server.post("pause_generation", {"mode": "abort"}, timeout)
-
-
 class Transport(ABC):
-    def __init__(self, server: Server) -> None:
-        self._server = server
+    def __init__(self, server: Server, pause: Callable[[], None]) -> None:
+        self._server, self._pause = server, pause
 
     def connect(self, settings: dict[str, Any], manifest: Manifest) -> None:
         self._settings, self._manifest = settings, manifest
@@ -26,7 +23,7 @@ class Transport(ABC):
         self._mxfp8 = any(precision.format == "mxfp8" for precision in manifest.plan.precisions())
 
     def begin(self) -> None:
-        pause(self._server)
+        self._pause()
         try:
             self._server.post("begin_weight_update")
         except Refusal as refusal:
@@ -44,6 +41,9 @@ class Transport(ABC):
     @abstractmethod
     def drop(self) -> None:
         """Lets go of connections and files. It must not fail, whatever became of the server."""
+
+    def close(self) -> None:  # noqa: B027 (most hold nothing between updates)
+        """After the last update."""
 
     def _close_failed_update(self) -> None:
         """This leaves mixed weights, but the server is paused and all of them are about to be replaced."""

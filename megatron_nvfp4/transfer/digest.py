@@ -1,7 +1,7 @@
 """A 64-bit digest of a tensor's bytes that does not depend on how the tensor is split among ranks.
 
 It is the sum, modulo 2^64, of each 32-bit word times an odd key of its row and an odd key of its column.
-So the digests of a tensor's windows add up to the tensor's, a change within one word always shows, and
+So the digests of a tensor's regions add up to the tensor's, a change within one word always shows, and
 other changes escape with a chance of about 2^-32 at worst. It guards against faults, not against forgery.
 """
 
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatron_nvfp4.packing.windows import Corner
+from megatron_nvfp4.transfer.regions import Corner
 
 MODULUS = 2**64
 _WORD = 4
@@ -23,28 +23,28 @@ class Digests:
     """Running sums on a device. Only `read` waits for it."""
 
     def __init__(self, count: int, device: torch.device) -> None:
-        self._sums = torch.zeros(count, dtype=torch.int64, device=device)
+        self.sums = torch.zeros(count, dtype=torch.int64, device=device)
 
     def add(self, place: int, data: Tensor, start: Corner) -> None:
-        """`data` holds the bytes of a window that begins at `start`."""
+        """`data` holds the bytes of a region that begins at `start`."""
         self.add_all([(place, data, start)])
 
-    def add_all(self, windows: Iterable[tuple[int, Tensor, Corner]]) -> None:
+    def add_all(self, regions: Iterable[tuple[int, Tensor, Corner]]) -> None:
         by_unit = defaultdict(list)
-        for place, data, start in windows:
+        for place, data, start in regions:
             aligned = start[2] | data.shape[2] | data.data_ptr() | data.stride(0) | data.stride(1)
             by_unit[1 if aligned % _WORD else _WORD].append((place, data, start))
         for unit, alike in by_unit.items():
-            if self._sums.is_cuda:
-                from megatron_nvfp4.packing.digest_kernel import add_digests
+            if self.sums.is_cuda:
+                from megatron_nvfp4.transfer.digest_kernel import add_digests
 
-                add_digests(self._sums, alike, unit)
+                add_digests(self.sums, alike, unit)
             else:
                 for place, data, start in alike:
-                    self._sums[place] += _digest_on_cpu(data, start, unit)
+                    self.sums[place] += _digest_on_cpu(data, start, unit)
 
     def read(self) -> list[int]:
-        return [value % MODULUS for value in self._sums.tolist()]
+        return [value % MODULUS for value in self.sums.tolist()]
 
 
 def total(digests: Iterable[int]) -> int:

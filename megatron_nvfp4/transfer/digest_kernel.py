@@ -1,4 +1,4 @@
-"""The digests of any number of windows on a GPU, in one launch and one pass over their bytes."""
+"""The digests of any number of regions on a GPU, in one launch and one pass over their bytes."""
 
 from collections.abc import Sequence
 
@@ -7,15 +7,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megatron_nvfp4.packing.windows import Corner
+from megatron_nvfp4.transfer.regions import Corner
 
 _ROWS, _COLUMNS = 32, 128
 
 
-def add_digests(sums: Tensor, windows: Sequence[tuple[int, Tensor, Corner]], unit: int) -> None:
-    """Each window has its place in `sums`, its bytes and its start. They are read `unit` bytes at a time."""
+def add_digests(sums: Tensor, regions: Sequence[tuple[int, Tensor, Corner]], unit: int) -> None:
+    """Each region has its place in `sums`, its bytes and its start. They are read `unit` bytes at a time."""
     table, tiles = [], 0
-    for place, data, start in windows:
+    for place, data, start in regions:
         experts, rows, width = data.shape
         table.append((tiles, place, data.data_ptr(), *data.stride()[:2], rows, width, *start))
         tiles += experts * -(-rows // _ROWS)

@@ -11,14 +11,14 @@ from torch import Tensor
 from megatron_nvfp4.errors import Diverged
 from megatron_nvfp4.models.shapes import EXPERT
 from megatron_nvfp4.numerics import operators
-from megatron_nvfp4.packing.buckets import PackedWeight
 from megatron_nvfp4.sync.collectives import Ranks
 from megatron_nvfp4.trainer.shards import Shard
+from megatron_nvfp4.transfer.buckets import PackedWeight
 
 _MATRICES_A_CALL = 1024
 
 
-class Survey:
+class AmaxTable:
     def __init__(self, shards: Sequence[Shard], blocks: Sequence[PackedWeight], ranks: Ranks) -> None:
         self._ranks, self._blocks = ranks, blocks
         self._held = {replace(shard.weight, experts=None): shard for shard in shards}

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from megatron_nvfp4.errors import RunError
-from megatron_nvfp4.packing.delta import apply_changes, find_changes, find_changes_in
-from megatron_nvfp4.packing.digest import Digests, total
-from megatron_nvfp4.packing.parcel import Item, unwrap, wrap
-from megatron_nvfp4.packing.windows import ORIGIN, Window
+from megatron_nvfp4.transfer.delta import apply_changes, find_changes, find_changes_in
+from megatron_nvfp4.transfer.digest import Digests, total
+from megatron_nvfp4.transfer.message import RegionUpdate, decode, encode
+from megatron_nvfp4.transfer.regions import ORIGIN, Region
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -19,10 +19,10 @@ def random_bytes(*shape, device="cpu", seed=0):
 
 
 def whole(data):
-    return Window("w", "uint8", ORIGIN, tuple(data.shape))
+    return Region("w", "uint8", ORIGIN, tuple(data.shape))
 
 
-def random_window(outer, draw):
+def random_region(outer, draw):
     start, stop = zip(*(sorted(draw.sample(range(size + 1), 2)) for size in outer.stop), strict=True)
     return outer._replace(start=start, stop=stop)
 
@@ -57,10 +57,10 @@ def test_the_digest_is_the_sum_that_its_definition_gives(device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_the_digests_of_windows_add_up_however_a_tensor_is_cut(device):
+def test_the_digests_of_regions_add_up_however_a_tensor_is_cut(device):
     data, draw = random_bytes(4, 70, 600, device=device), random.Random(0)
     for _ in range(10):
-        parts = whole(data).cut([random_window(whole(data), draw)])
+        parts = whole(data).cut([random_region(whole(data), draw)])
         assert total(digest(data[part.within(whole(data))], part.start) for part in parts) == digest(data)
 
 
@@ -77,15 +77,15 @@ def test_the_digest_sees_every_flipped_bit_and_every_exchange():
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("shape", [(3, 64, 2048), (1, 33, 7)])
 @pytest.mark.parametrize("share", [0, 1e-5, 0.003, 0.3])
-def test_changes_turn_any_window_of_the_old_bytes_into_the_new(device, shape, share):
+def test_changes_turn_any_region_of_the_old_bytes_into_the_new(device, shape, share):
     old, draw = random_bytes(*shape, device=device), random.Random(0)
     new, outer = changed(old, share), whole(old)
-    [(window, changes)] = unwrap(wrap([Item(outer, find_changes(new, old))], old.device))
+    [(region, changes)] = decode(encode([RegionUpdate(outer, find_changes(new, old))], old.device))
     assert len(changes.values) == (new != old).sum()
-    for held in (outer, *(random_window(outer, draw) for _ in range(4))):
+    for held in (outer, *(random_region(outer, draw) for _ in range(4))):
         copy = old.clone()
         for _ in range(2):
-            apply_changes(changes, window, copy[held.within(outer)], held)
+            apply_changes(changes, region, copy[held.within(outer)], held)
         expected = old.clone()
         expected[held.within(outer)] = new[held.within(outer)]
         assert torch.equal(copy, expected)
@@ -119,15 +119,30 @@ def test_a_difference_that_is_no_smaller_than_its_tensor_is_not_made():
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_damaged_parcel_is_refused(device):
+def test_a_damaged_message_is_refused(device):
     data = random_bytes(1, 1100, 1000, device=device)
-    parcel = wrap([Item(whole(data), data)], data.device)
-    assert torch.equal(unwrap(parcel)[0].content, data)
-    for place in (0, 16, 256, 5000, len(parcel) - 1):
-        damaged = parcel.clone()
+    message = encode([RegionUpdate(whole(data), data)], data.device)
+    assert torch.equal(decode(message)[0].content, data)
+    for place in (0, 16, 256, 5000, len(message) - 1):
+        damaged = message.clone()
         damaged[place] ^= 1
         with pytest.raises(RunError, match=r"damaged|format"):
-            unwrap(damaged)
-    for size in (0, 256, 1000, len(parcel) - 256):
+            decode(damaged)
+    for size in (0, 256, 1000, len(message) - 256):
         with pytest.raises(RunError, match=r"cut short|damaged"):
-            unwrap(parcel[:size])
+            decode(message[:size])
+
+
+@pytest.mark.parametrize("share", [0.0005, 0.03, 0.3])
+def test_changes_that_are_found_a_few_at_a_time_are_the_same(device, monkeypatch, share):
+    torch.manual_seed(0)
+    old = torch.randint(256, (200_000,), dtype=torch.uint8, device=device)
+    new = old + (torch.rand(len(old), device=device) < share)
+    new[20_000:70_000] = old[20_000:70_000]  # for a long distance
+    spans = [slice(0, 8000), slice(8000, 8016), slice(8016, 120_000), slice(120_000, 200_000)]
+    at_once = find_changes_in(new, old, spans)
+    monkeypatch.setattr("megatron_nvfp4.transfer.delta._FEWEST_WORDS_AT_ONCE", 7)
+    monkeypatch.setattr("megatron_nvfp4.transfer.delta._BYTES_A_WORD_AT_ONCE", 2**30)
+    found = find_changes_in(new, old, spans)
+    torch.testing.assert_close(found, at_once, rtol=0, atol=0)
+    assert found[2].positions().equal((new != old)[spans[2]].nonzero().view(-1))

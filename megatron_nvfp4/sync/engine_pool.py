@@ -16,7 +16,7 @@ from megatron_nvfp4.sync.engine_thread import EngineThread
 _SECONDS_AFTER_CTRL_C = 5.0
 
 
-class Lanes:
+class EnginePool:
     def __init__(self, ranks: Ranks, device: torch.device) -> None:
         self._ranks, self._device = ranks, device
         self._threads: dict[int, EngineThread] = {}
