@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from megatron_nvfp4.errors import InputError
+from megatron_nvfp4.models import describe_model
 from megatron_nvfp4.recipe import Recipe, load_recipe
 
 __all__ = ["add_recipe_arguments", "miles_init", "pre_wrap_hook", "register_nemo_rl_worker"]
@@ -46,9 +47,16 @@ def add_recipe_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentPa
 
 def miles_init(args: argparse.Namespace) -> None:
     """For miles' `--custom-megatron-init-path`."""
+    from megatron_nvfp4.hosts.rollout import engine_quantizes, refuse_bf16_rollout
     from megatron_nvfp4.hosts.selection import select_from_environment
 
-    select_from_environment()
+    select_from_environment("miles")
+    if engine_quantizes():
+        from megatron_nvfp4.hosts.miles import prove_updates
+
+        prove_updates(args)
+    elif _miles_samples_in_bf16(args):
+        refuse_bf16_rollout("miles")
 
 
 def register_nemo_rl_worker() -> None:
@@ -57,6 +65,12 @@ def register_nemo_rl_worker() -> None:
 
     parent = "nemo_rl.models.policy.workers.megatron_policy_worker.MegatronPolicyWorker"
     environments[f"{__name__}.nemo_rl.PolicyWorker"] = environments[parent]
+
+
+def _miles_samples_in_bf16(args: argparse.Namespace) -> bool:
+    if not getattr(args, "hf_checkpoint", None) or args.debug_train_only or args.sglang_quantization:
+        return False
+    return "quantization_config" not in describe_model(args.hf_checkpoint).text_config
 
 
 class _SelectRecipe(argparse.Action):

@@ -23,6 +23,7 @@ from megatron_nvfp4.checkpoints.record import read_record, refuse_other_recipe, 
 from megatron_nvfp4.errors import InputError, RunError
 from megatron_nvfp4.recipe import Recipe, load_recipe
 from megatron_nvfp4.targets.bitwise import bitwise_from_environment
+from megatron_nvfp4.targets.limits import Setup, require_within_limits
 from megatron_nvfp4.targets.settings import RECIPE_VARIABLE
 from megatron_nvfp4.trainer.quantize.apply import applied_to, apply_recipe
 from megatron_nvfp4.trainer.quantize.weight_quantizer import fixed_weights
@@ -48,6 +49,8 @@ class Selection:
     recipe: Recipe
     options: Any = field(default_factory=Options)
     models_reached: int = 0
+    framework: str | None = None
+    """The RL framework whose own engines sample for these models."""
     _waiting: list[Any] = field(default_factory=list)
 
     def chunk_built(self, chunk: Any) -> None:
@@ -57,7 +60,7 @@ class Selection:
         self._waiting = [*self._waiting, chunk] if stage else [chunk]
         if stage is None or stage == (stages or 1) - 1:
             chunks, self._waiting = self._waiting, []
-            apply_recipe(
+            plan = apply_recipe(
                 chunks,
                 self.recipe,
                 backend=self.options.backend,
@@ -65,6 +68,7 @@ class Selection:
                 hf_layers=self.options.hf_layers,
                 bitwise=self.options.bitwise or bitwise_from_environment(),
             )
+            require_within_limits(Setup(plan=plan, other_tool=self.framework))
             self.models_reached += 1
 
     def _require_recipe(self, chunk: Any, _: Any) -> None:
@@ -106,12 +110,14 @@ def select(selection: Selection) -> ExitStack:
     return stack
 
 
-def select_from_environment() -> None:
+def select_from_environment(framework: str) -> ExitStack:
     if not os.environ.get(RECIPE_VARIABLE):
         raise InputError(
             f"{RECIPE_VARIABLE} is not set in this worker. Add it to the variables that Ray passes on."
         )
-    select(Selection(load_recipe(os.environ[RECIPE_VARIABLE])))
+    stack = select(Selection(load_recipe(os.environ[RECIPE_VARIABLE])))
+    _selected[0].framework = framework  # a flag may have made the selection already
+    return stack
 
 
 def _model_classes() -> list[type[Any]]:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from megatron_nvfp4.models.shapes import Linear
-from megatron_nvfp4.serving.packed_layers import ServedLinear
+from megatron_nvfp4.packing.modules import PackedExperts, PackedLinear
 from megatron_nvfp4.serving.served_model import ServedModel, engine_key
 from megatron_nvfp4.targets.engine import PLUGIN
 
@@ -14,6 +14,11 @@ from megatron_nvfp4.targets.engine import PLUGIN
 class ConfigParts:
     served: ServedModel | None = None
     """Set just before the model is built. A draft model has none, and stays as the engine builds it."""
+    packed: list[PackedExperts | PackedLinear]
+    """Those of the model that is being built."""
+
+    def serve(self, served: ServedModel) -> None:
+        self.served, self.packed = served, []
 
     @classmethod
     def get_name(cls) -> str:
@@ -53,12 +58,13 @@ class LinearParts:
     ) -> None:
         served = self.quant_config.served
         assert served is not None
-        self._linear = ServedLinear(
-            layer, served, self._parts, output_partition_sizes, input_size_per_partition
+        self.linear = PackedLinear(
+            served.plan, self._parts, output_partition_sizes, input_size_per_partition, layer
         )
+        self.quant_config.packed.append(self.linear)
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        self._linear.refresh()
+        self.linear.refresh()
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return self._linear(x, bias)
+        return self.linear(x, bias)

@@ -2,25 +2,45 @@
 
 import inspect
 import logging
+import os
 import pkgutil
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import version
 
+from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.targets.engine import PLUGIN
+from megatron_nvfp4.targets.settings import ROLLOUT_VARIABLE, is_switched_on
 
 _logger = logging.getLogger(__name__)
 
 
-def fits_the_plugin(engine: str, tested: str, relied_on: Mapping[str, Sequence[str]]) -> bool:
-    """Warns if it does not. `relied_on` gives each function's dotted name, with the parameters in use."""
-    changed = next((target for target, parameters in relied_on.items() if not _has(target, parameters)), None)
-    if changed:
-        package = engine.lower()
-        _logger.warning(
-            f"--quantization {PLUGIN} is not available in {engine} {version(package)}, whose {changed} "
-            f"differs from {engine} {tested}'s. Install {package}=={tested}."
-        )
-    return not changed
+def register_or_stop(
+    engine: str,
+    tested: Sequence[str],
+    relied_on: Callable[[], Mapping[str, Sequence[str]]],
+    register: Callable[[], None],
+) -> None:
+    """`relied_on` gives each function's dotted name, with the parameters in use.
+
+    Without the plugin an engine refuses its flag. A framework's engine has no flag, and SGLang would only
+    log an exception, so there the process ends.
+    """
+    try:
+        changed = next((target for target, names in relied_on().items() if not _has(target, names)), None)
+        if changed:
+            raise InputError(
+                f"--quantization {PLUGIN} is not available in {engine} {version(engine.lower())}, whose "
+                f"{changed} differs from that of the releases that were tested. Install "
+                f"{', '.join(tested[:-1])} or {tested[-1]}."
+            )
+        register()
+    except Exception as error:
+        if is_switched_on(ROLLOUT_VARIABLE, os.environ):
+            sys.exit(f"{error}\n{ROLLOUT_VARIABLE} is on, so this engine must not start without the plugin.")
+        if not isinstance(error, InputError):
+            raise
+        _logger.warning(error)
 
 
 def _has(target: str, parameters: Sequence[str]) -> bool:

@@ -8,12 +8,14 @@ from megatron_nvfp4 import InputError
 from megatron_nvfp4.models import describe_model, plan_model
 from megatron_nvfp4.numerics.quantizer import quantize_experts
 from megatron_nvfp4.numerics.routing import routed_experts
+from megatron_nvfp4.packing.modules import PackedExperts
 from megatron_nvfp4.recipe.loading import shipped_recipes
 from megatron_nvfp4.serving.checked_load import CheckedLoad
-from megatron_nvfp4.serving.holdings import Holdings
-from megatron_nvfp4.serving.packed_layers import ServedExperts
+from megatron_nvfp4.serving.parameter_map import ParameterMap
 from megatron_nvfp4.serving.served_model import ServedModel
 from megatron_nvfp4.sync import export_checkpoint
+from megatron_nvfp4.targets.limits import Engine
+from megatron_nvfp4.targets.settings import BITWISE_VARIABLE
 from tests.support.models import config_of
 from tests.sync.cases import random_tensors, save, tensors_in
 
@@ -22,18 +24,20 @@ CONFIG, EXPERTS = config_of("qwen3_moe"), "model.layers.0.mlp.experts"
 
 @pytest.mark.filterwarnings("ignore::megatron_nvfp4.checkpoints.export.ExportWarning")
 @pytest.mark.parametrize("recipe", shipped_recipes())
-def test_every_shipped_recipe(tmp_path, recipe):
+def test_every_shipped_recipe(tmp_path, monkeypatch, recipe):
+    monkeypatch.setenv(BITWISE_VARIABLE, str("-kv" in recipe))
     torch.manual_seed(0)
     tensors = {name: value * torch.rand(()) for name, value in random_tensors(CONFIG).items()}
     plan = export_checkpoint(save(tmp_path / "bf16", CONFIG, tensors), tmp_path / "export", recipe)
-    served, count = ServedModel.read(str(tmp_path / "export"), 1), CONFIG["num_experts"]
+    served, count = ServedModel.read(str(tmp_path / "export"), Engine()), CONFIG["num_experts"]
+    assert served.plan.cache_formats == plan.cache_formats
     model = layer = nn.Module()
     for name in EXPERTS.split("."):
         layer.add_module(name, layer := nn.Module())
-    experts = ServedExperts(layer, served, served.experts_of(0), count)
-    load = CheckedLoad(Holdings(model, served, lambda module: (0, 1)), served)
+    experts = PackedExperts(served.plan, served.experts_of(0), count, layer)
+    load = CheckedLoad(ParameterMap(model, served, lambda module: (0, 1)), served)
     list(load.sift(tensors_in(tmp_path / "export").items()))
-    load.require_complete()
+    assert not load.finish()
     experts.refresh()
 
     def as_the_trainer_has(*parts):

@@ -2,24 +2,23 @@
 
 import json
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
-import torch
-from sglang.srt.runtime_context import get_parallel
-from torch import Tensor, nn
+from torch import nn
 
-from megatron_nvfp4.serving.checked_load import CheckedLoad
-from megatron_nvfp4.serving.holdings import Holdings
-from megatron_nvfp4.serving.receiver import Receiver
-from megatron_nvfp4.serving.served_model import ServedModel
-from megatron_nvfp4.serving.sglang.layout import place_of, require_servable_layout
+from megatron_nvfp4.errors import InputError
+from megatron_nvfp4.models.planning import cache_bytes
+from megatron_nvfp4.serving.served_model import ServedModel, quantizes_without_flag
+from megatron_nvfp4.serving.served_weights import ServedWeights
+from megatron_nvfp4.serving.sglang import versions
 from megatron_nvfp4.serving.sglang.methods import RecipeConfig
 from megatron_nvfp4.targets.bitwise import bitwise_from_environment
-from megatron_nvfp4.targets.engine import PLUGIN
+from megatron_nvfp4.targets.engine import CONFIRM_ACTION, PLUGIN
+from megatron_nvfp4.targets.settings import BITWISE_VARIABLE
 
-_UNPROVED = "The weights are in the middle of an update. Keep the server paused until one succeeds."
 _logger = logging.getLogger(__name__)
 
 
@@ -34,74 +33,111 @@ def choose_model_class(original: Callable[..., Any], model_config: Any) -> Any:
 def build_model(
     original: Callable[..., nn.Module], model_config: Any, load_config: Any, quant_config: Any = None
 ) -> nn.Module:
-    if not isinstance(quant_config, RecipeConfig) or model_config.is_draft_model:
+    if model_config.is_draft_model:
         return original(model_config, load_config, quant_config)
-    require_servable_layout()
-    quant_config.served = ServedModel.read(model_config.model_path, get_parallel().attn_tp_size)
+    if quant_config is None and quantizes_without_flag(model_config.model_path):
+        quant_config = RecipeConfig()
+    if not isinstance(quant_config, RecipeConfig):
+        return original(model_config, load_config, quant_config)
+    if bitwise_from_environment() and versions.is_before_1_0():
+        raise InputError(f"Bitwise mode needs SGLang {versions.TESTED[-1]}. Unset {BITWISE_VARIABLE}.")
+    quant_config.serve(ServedModel.read(model_config.model_path, versions.this_engine()))
     model = original(model_config, load_config, quant_config)
-    model.add_module(PLUGIN, Attachment(model, quant_config.served))
+    if bitwise_from_environment():
+        from megatron_nvfp4.serving.sglang.bitwise import prepare
+
+        prepare(model)
+    model.add_module(PLUGIN, SGLangWeights(model, quant_config))
     return model
 
 
 def after_first_load(original: Callable[..., Any], runner: Any, *arguments: Any, **options: Any) -> Any:
     result = original(runner, *arguments, **options)
-    if attachment := getattr(runner.model, PLUGIN, None):
-        attachment.start(runner)
+    if weights := getattr(runner.model, PLUGIN, None):
+        weights.start_in(runner)
     return result
+
+
+def forward(original: Callable[..., Any], runner: Any, *arguments: Any, **options: Any) -> Any:
+    if weights := getattr(runner.model, PLUGIN, None):
+        weights.require_servable()
+    return original(runner, *arguments, **options)
+
+
+def token_bytes(original: Callable[..., int], sizer: Any, cache: Any, *arguments: Any, **options: Any) -> int:
+    """From these SGLang works out how many tokens its memory holds. `cache` configures this rank's pool."""
+    in_bf16, served = original(sizer, cache, *arguments, **options), _with_quantized_cache(cache.model)
+    if served is None:
+        return in_bf16
+    return -(-in_bf16 * cache_bytes(served.plan, served.shapes) // cache_bytes(None, served.shapes))
+
+
+def build_pool(original: Callable[..., Any], cache: Any, **options: Any) -> Any:
+    if served := _with_quantized_cache(cache.model):
+        from megatron_nvfp4.serving.sglang.bitwise.cache_pool import PackedPool
+
+        options["mha_pool_class"] = partial(PackedPool, served.plan.cache_formats)
+    return original(cache, **options)
+
+
+def _with_quantized_cache(model: nn.Module) -> ServedModel | None:
+    weights = getattr(model, PLUGIN, None)
+    return weights.served if weights and weights.served.plan.cache_formats else None
+
+
+def before_sleep(original: Callable[..., Any], model: nn.Module) -> Any:
+    weights = getattr(model, PLUGIN, None)
+    frees, keeps = map(versions.setting, ("--enable-memory-saver", "--enable-weights-cpu-backup"))
+    if weights and frees and not keeps:
+        weights.discard()
+    return original(model)
 
 
 def check_weights(
     original: Callable[..., Any], runner: Any, action: str, *arguments: Any, **options: Any
 ) -> Any:
-    """A new action of /weights_checker, the admin route that reaches every rank and brings back answers."""
-    if action != PLUGIN or not hasattr(runner.model, PLUGIN):
+    """New actions of /weights_checker, the admin route that reaches every rank and brings back answers."""
+    if action == CONFIRM_ACTION and hasattr(runner.model, PLUGIN):
+        return getattr(runner.model, PLUGIN).require_servable()
+    if action != PLUGIN or not hasattr(runner.model, PLUGIN) or versions.is_before_1_0():
         return original(runner, action, *arguments, **options)
     answer = getattr(runner.model, PLUGIN).receiver.handle(json.loads(options["names"][0]))
     return {
-        "checksums": {PLUGIN: json.dumps(answer)},
+        "checksums": {PLUGIN: json.dumps(answer), "rank": str(versions.this_rank())},
         "parallelism_info": runner._weight_checker._parallelism_info(role=options["role"]).model_dump(),
     }
 
 
-class Attachment(nn.Module):
-    """The plugin's state. As a module of the model, SGLang asks it whether an update was complete."""
+class SGLangWeights(ServedWeights, nn.Module):
+    """As a module of the model, SGLang 1.0 asks it at the end of an update whether that was whole."""
 
-    def __init__(self, model: Any, served: ServedModel) -> None:
-        super().__init__()
-        self.rank, self.bitwise, self._served = get_parallel().tp_rank, bitwise_from_environment(), served
-        self._holdings = Holdings(model, served, place_of)
-        self._load = CheckedLoad(self._holdings, served)
-        self.receiver = Receiver(self._holdings, served, self)
-        stock_load = model.load_weights
+    def __init__(self, model: Any, config: RecipeConfig) -> None:
+        nn.Module.__init__(self)
+        super().__init__(model, config, versions.place_of, versions.this_rank())
+        self.bitwise = bitwise_from_environment()
+        model.begin_full_weight_load = self.end_update
+        model.validate_loaded_weights = self.require_whole_checkpoint
 
-        def load_weights(weights: Iterable[tuple[str, Tensor]], *arguments: Any, **options: Any) -> Any:
-            self.receiver.forget()
-            return stock_load(self._load.sift(weights), *arguments, **options)
-
-        model.load_weights = load_weights
-        model.begin_full_weight_load = self._load.finish
-        model.validate_loaded_weights = self._load.require_complete
-
-    def start(self, runner: Any) -> None:
+    def start_in(self, runner: Any) -> None:
         self._runner = runner
+        self.start()
+        if versions.is_before_1_0():
+            return
         if self.bitwise:
             from megatron_nvfp4.serving.sglang.bitwise import install
 
-            install(runner, self._served)
-        problems = self._holdings.problems
-        problems += [f"SGLang's loader rearranges {name}" for name in self._load.rearranged()]
+            install(runner, self.served)
+        problems = self.parameter_map.problems
         problems += filter(None, [runner.weight_updater.load_rejection("An update")])
         if problems:
             _logger.warning("This server will refuse the weight sync: %s.", problems[0])
 
     def discard_pending_weight_halves(self) -> list[str]:
-        """What an update through SGLang's own routes left wrong. Raising would end the server."""
-        return self._load.finish()
+        """Raising would end the server."""
+        return self.end_update()
 
     def before_writing(self) -> None:
-        self._runner.model._weights_invalid_error = _UNPROVED
-        if self._holdings.device.type == "cuda":
-            torch.cuda.synchronize()  # a last forward pass may still be running on another stream
+        super().before_writing()
         self._runner.weight_updater.begin_weight_update()
 
     def after_writing(self) -> None:
@@ -109,7 +145,3 @@ class Attachment(nn.Module):
             if hasattr(module, "refresh_gemma_weight"):
                 module.refresh_gemma_weight()
         self._runner.weight_updater.end_weight_update(run_post_load=True)
-        self._runner.model._weights_invalid_error = _UNPROVED
-
-    def release(self) -> None:
-        self._runner.model._weights_invalid_error = None

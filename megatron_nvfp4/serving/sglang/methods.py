@@ -10,7 +10,7 @@ from sglang.srt.layers.quantization.base_config import (
 )
 
 from megatron_nvfp4.errors import InputError
-from megatron_nvfp4.serving.packed_layers import ServedExperts
+from megatron_nvfp4.packing.modules import PackedExperts
 from megatron_nvfp4.serving.quantization import ConfigParts, LinearParts
 from megatron_nvfp4.targets.engine import PLUGIN
 
@@ -65,7 +65,8 @@ class RecipeExperts(FusedMoEMethodBase):
             )
         served = self.quant_config.served
         assert served is not None
-        self._experts = ServedExperts(layer, served, served.experts_of(layer.layer_id), num_experts)
+        self.experts = PackedExperts(served.plan, served.experts_of(layer.layer_id), num_experts, layer)
+        self.quant_config.packed.append(self.experts)
 
     def create_moe_runner(self, layer: Any, moe_runner_config: Any) -> None:
         for setting, plain in _PLAIN_EXPERTS.items():
@@ -80,7 +81,7 @@ class RecipeExperts(FusedMoEMethodBase):
         """None of SGLang's: so it hands over ordinary top-k results, with this rank's numbers."""
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        self._experts.refresh()
+        self.experts.refresh()
 
     def apply(self, layer: Any, dispatch_output: Any) -> Any:
         from sglang.srt.layers.moe.token_dispatcher import StandardCombineInput
@@ -89,7 +90,7 @@ class RecipeExperts(FusedMoEMethodBase):
         probs, factor = routes.topk_weights, self.moe_runner_config.routed_scaling_factor
         if hidden.is_cuda and factor not in (None, 1):  # on a CPU, SGLang's models scale the result
             probs = probs * factor
-        return StandardCombineInput(hidden_states=self._experts(hidden, routes.topk_ids, probs))
+        return StandardCombineInput(hidden_states=self.experts(hidden, routes.topk_ids, probs))
 
 
 class RecipeLinear(LinearParts, LinearMethodBase):

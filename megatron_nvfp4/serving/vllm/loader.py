@@ -1,79 +1,81 @@
-"""Builds and loads vLLM's model under the recipe, and gives it the receiving end of the weight sync."""
+"""Builds vLLM's model under the recipe, whichever of its loaders runs, and takes charge of its weights."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from vllm.distributed import get_tensor_model_parallel_rank, get_tensor_model_parallel_world_size
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.utils import process_weights_after_loading
 
 from megatron_nvfp4.errors import InputError
-from megatron_nvfp4.serving.checked_load import CheckedLoad
-from megatron_nvfp4.serving.holdings import Holdings
-from megatron_nvfp4.serving.receiver import Receiver
-from megatron_nvfp4.serving.served_model import ServedModel
-from megatron_nvfp4.serving.vllm.methods import RecipeConfig
+from megatron_nvfp4.serving.served_model import ServedModel, quantizes_without_flag
+from megatron_nvfp4.serving.served_weights import ServedWeights
+from megatron_nvfp4.serving.vllm import versions
+from megatron_nvfp4.serving.vllm.methods import RecipeConfig, RecipeExperts, RecipeLinear
+from megatron_nvfp4.targets.bitwise import bitwise_from_environment
 from megatron_nvfp4.targets.engine import PLUGIN
+from megatron_nvfp4.targets.settings import BITWISE_VARIABLE
 
 
-class RecipeLoader(DefaultModelLoader):
+class SafetensorsLoader(DefaultModelLoader):
+    """`--load-format megatron_nvfp4`."""
+
     def __init__(self, load_config: Any) -> None:
         super().__init__(replace(load_config, load_format="safetensors"))
 
-    def create_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> nn.Module:
-        if not isinstance(vllm_config.quant_config, RecipeConfig):
-            raise InputError(f"--load-format {PLUGIN} goes with --quantization {PLUGIN}. Add that.")
-        _require_servable_layout(vllm_config)
+
+def build_model(stock: Callable[..., nn.Module], *, vllm_config: Any, **options: Any) -> nn.Module:
+    config, model_config = vllm_config.quant_config, vllm_config.model_config
+    if config is None and quantizes_without_flag(model_config.model):
+        config = vllm_config.quant_config = RecipeConfig()
+    if not isinstance(config, RecipeConfig):
+        return stock(vllm_config=vllm_config, **options)
+    config.serve(served := ServedModel.read(model_config.model, versions.engine_of(vllm_config)))
+    # Part of the key of torch.compile's cache, which would otherwise serve another recipe's graph.
+    vllm_config.additional_config[PLUGIN] = served.forward_numerics
+    model = stock(vllm_config=vllm_config, **options)
+    if bitwise_from_environment():
+        if versions.is_before_0_35():
+            raise InputError(f"Bitwise mode needs vLLM {versions.TESTED[-1]}. Unset {BITWISE_VARIABLE}.")
+        from megatron_nvfp4.serving.vllm.bitwise import install
+
+        install(model, served.shapes, vllm_config)
+    setattr(model, PLUGIN, VllmWeights(model, config, model_config))
+    return model
+
+
+class VllmWeights(ServedWeights):
+    def __init__(self, model: Any, config: RecipeConfig, model_config: Any) -> None:
         place = get_tensor_model_parallel_rank(), get_tensor_model_parallel_world_size()
-        served = vllm_config.quant_config.served = ServedModel.read(model_config.model, place[1])
-        model = super().create_model(vllm_config, model_config, prefix)
-        self._holdings = Holdings(model, served, lambda module: place)
-        self._load = CheckedLoad(self._holdings, served)
-        receiver = Receiver(self._holdings, served, _Host(model, model_config, place[0]))
-        setattr(model, PLUGIN, receiver)
-        return model
+        super().__init__(model, config, lambda module: place, place[0])
+        self._model, self._model_config, self.bitwise = model, model_config, bitwise_from_environment()
+        self._restorers = [
+            versions.keep_out_of_reloads(layer)
+            for layer in model.modules()
+            if isinstance(getattr(layer, "quant_method", None), RecipeExperts | RecipeLinear)
+        ]
+        # Of all that a step calls in the model, only this runs outside CUDA graphs and compiled code.
+        self._stock_logits, model.compute_logits = model.compute_logits, self._compute_logits
+        config.after_loading = self._after_loading
+        versions.on_discarding_sleep(self.discard)
 
-    def get_all_weights(self, model_config: Any, model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-        getattr(model, PLUGIN).forget()
-        return self._load.sift(super().get_all_weights(model_config, model))
-
-    def load_weights(self, model: nn.Module, model_config: Any) -> None:
-        super().load_weights(model, model_config)
-        self._load.require_complete()
-        self._holdings.problems += [f"vLLM's loader rearranges {name}" for name in self._load.rearranged()]
-
-
-class _Host:
-    """vLLM has no way to make a model refuse, so only its pause keeps requests from mixed weights."""
-
-    def __init__(self, model: nn.Module, model_config: Any, rank: int) -> None:
-        self._model, self._model_config, self.rank = model, model_config, rank
-        self._device = next(model.parameters()).device
-
-    def before_writing(self) -> None:
-        if self._device.type == "cuda":
-            torch.cuda.synchronize()
+    def load(self, weights: Iterable[tuple[str, Tensor]], *arguments: Any, **options: Any) -> Any:
+        for restore in self._restorers:
+            restore()
+        return super().load(weights, *arguments, **options)
 
     def after_writing(self) -> None:
-        process_weights_after_loading(self._model, self._model_config, self._device)
+        process_weights_after_loading(self._model, self._model_config, self.parameter_map.device)
 
-    def release(self) -> None:
-        pass
+    def _after_loading(self) -> None:
+        """verl and NeMo-RL end an update with vLLM's post-processing, so the update itself fails."""
+        self.start()
+        if self.end_update():
+            self.require_servable()
 
-
-def _require_servable_layout(config: Any) -> None:
-    parallel = config.parallel_config
-    refusals = {
-        "--pipeline-parallel-size": parallel.pipeline_parallel_size > 1,
-        "--data-parallel-size": parallel.data_parallel_size > 1,
-        "--enable-eplb": parallel.enable_eplb,
-        "--expert-placement-strategy": parallel.expert_placement_strategy != "linear",
-        "--enable-lora": config.lora_config is not None,
-        "--speculative-config": config.speculative_config is not None,
-    }
-    for flag, given in refusals.items():
-        if given:
-            raise InputError(f"--quantization {PLUGIN} cannot run with {flag}. Leave that flag out.")
+    def _compute_logits(self, *arguments: Any, **options: Any) -> Any:
+        self.start()
+        self.require_servable()
+        return self._stock_logits(*arguments, **options)

@@ -8,4 +8,4 @@ from megatron_nvfp4.targets.engine import PLUGIN
 
 class Updates:
     def megatron_nvfp4(self: Any, request: str) -> dict[str, Any]:
-        return getattr(self.get_model(), PLUGIN).handle(json.loads(request))
+        return getattr(self.get_model(), PLUGIN).receiver.handle(json.loads(request))

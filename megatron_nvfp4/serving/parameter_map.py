@@ -1,4 +1,4 @@
-"""Which window of which of the checkpoint's tensors lies where in this rank's parameters."""
+"""Which region of which of the checkpoint's tensors lies where in this rank's parameters."""
 
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
@@ -10,22 +10,22 @@ from torch import Tensor, nn
 
 from megatron_nvfp4.errors import RunError
 from megatron_nvfp4.models.shapes import Linear
-from megatron_nvfp4.packing.contents import whole_tensors
-from megatron_nvfp4.packing.delta import apply_changes
-from megatron_nvfp4.packing.digest import Digests
 from megatron_nvfp4.packing.modelopt import field_name, stored_fields
-from megatron_nvfp4.packing.parcel import Item
-from megatron_nvfp4.packing.windows import Window, as_bytes, copy_bytes
-from megatron_nvfp4.serving.packed_layers import EXPERT_STACKS
+from megatron_nvfp4.packing.modules import EXPERT_STACKS
 from megatron_nvfp4.serving.served_model import ServedModel, engine_key
+from megatron_nvfp4.transfer.delta import apply_changes
+from megatron_nvfp4.transfer.digest import Digests
+from megatron_nvfp4.transfer.manifest import whole_tensors
+from megatron_nvfp4.transfer.message import RegionUpdate
+from megatron_nvfp4.transfer.regions import Region, as_bytes, copy_bytes
 
 # This rank's place among the ranks that share a module, and their number.
 type Place = Callable[[nn.Module], tuple[int, int]]
 
 
 @dataclass(eq=False)
-class Held:
-    window: Window
+class ParameterSlice:
+    region: Region
     module: nn.Module
     attribute: str
     first_row: int
@@ -38,48 +38,50 @@ class Held:
     def tensor(self) -> Tensor:
         """Looked up afresh, since an engine may replace a parameter."""
         data = getattr(self.module, self.attribute).data
-        return (data if self.stacked else data[None]).narrow(1, self.first_row, self.window.shape[1])
+        return (data if self.stacked else data[None]).narrow(1, self.first_row, self.region.shape[1])
 
     @property
     def _in_place(self) -> Tensor | None:
         """Its bytes in the parameter's own memory, if the types agree. Remembered, to keep pauses short."""
         parameter = getattr(self.module, self.attribute)
         if self._view[0] != parameter.data_ptr():
-            same = parameter.dtype == getattr(torch, self.window.dtype)
+            same = parameter.dtype == getattr(torch, self.region.dtype)
             self._view = parameter.data_ptr(), as_bytes(self.tensor) if same else None
         return self._view[1]
 
     def read(self) -> Tensor:
         """The bytes as a checkpoint has them. Engines keep some routers in float32."""
         data = self._in_place
-        return as_bytes(self.tensor.to(getattr(torch, self.window.dtype))) if data is None else data
+        return as_bytes(self.tensor.to(getattr(torch, self.region.dtype))) if data is None else data
 
-    def write(self, item: Item) -> None:
-        shared = item.window.overlap(self.window)
+    def write(self, item: RegionUpdate) -> None:
+        shared = item.region.overlap(self.region)
         if shared is None:
             return
         data = self.read()
         if isinstance(item.content, Tensor):
-            copy_bytes(data[shared.within(self.window)], item.content[shared.within(item.window)])
+            copy_bytes(data[shared.within(self.region)], item.content[shared.within(item.region)])
         else:
-            apply_changes(item.content, item.window, data, self.window)
+            apply_changes(item.content, item.region, data, self.region)
         if self._in_place is None:
-            self.tensor.copy_(data.view(getattr(torch, self.window.dtype)).view_as(self.tensor))
+            self.tensor.copy_(data.view(getattr(torch, self.region.dtype)).view_as(self.tensor))
 
 
-class Holdings:
+class ParameterMap:
     def __init__(self, model: nn.Module, served: ServedModel, place: Place) -> None:
         self.wholes = whole_tensors(served.plan, served.shapes)
+        self.config = served.shapes.config
         self.device = next(model.parameters()).device
         self.problems: list[str] = []
         """Why an update would not make this model the trainer's."""
-        self.by_name: dict[str, list[Held]] = defaultdict(list)
+        self.by_name: dict[str, list[ParameterSlice]] = defaultdict(list)
         self._place, self._pieces = place, served.pieces
         self._modules = {engine_key(f"{path}."): module for path, module in model.named_modules()}
         for path, names, stacked, ours in _parameters(served, self._modules):
             self._add(path, [self.wholes[name] for name in names], stacked, ours)
         self._add_untied_head(served)
-        self.all = [held for helds in self.by_name.values() for held in helds]
+        self.all = [held for slices in self.by_name.values() for held in slices]
+        self.regions = [held.region for held in self.all]
         covered = {getattr(held.module, held.attribute).data_ptr() for held in self.all}
         self.problems += [
             f"its parameter {path} is in no checkpoint of this family"
@@ -87,25 +89,26 @@ class Holdings:
             if parameter.data_ptr() not in covered and parameter.numel() and not served.is_outside(path)
         ]
 
-    def require_known(self, window: Window) -> None:
-        whole = self.wholes.get(window.name)
+    def require_known(self, region: Region) -> None:
+        whole = self.wholes.get(region.name)
         if whole is None:
-            raise RunError(f"The served model has no tensor {window.name}.")
-        if window.dtype != whole.dtype:
-            raise RunError(f"{window.name} came as {window.dtype}, and is served as {whole.dtype}.")
-        if window.overlap(whole) != window:
-            raise RunError(f"{window.name} came with more experts, rows or columns than are served.")
+            raise RunError(f"The served model has no tensor {region.name}.")
+        if region.dtype != whole.dtype:
+            raise RunError(f"{region.name} came as {region.dtype}, and is served as {whole.dtype}.")
+        if region.overlap(whole) != region:
+            raise RunError(f"{region.name} came with more experts, rows or columns than are served.")
 
-    def write(self, item: Item) -> None:
-        for held in self.by_name[item.window.name]:
+    def write(self, item: RegionUpdate) -> None:
+        for held in self.by_name[item.region.name]:
             held.write(item)
 
-    def digests(self, helds: Sequence[Held]) -> list[int]:
-        digests = Digests(len(helds), self.device)
-        digests.add_all((place, held.read(), held.window.start) for place, held in enumerate(helds))
+    def digests(self, slices: Sequence[ParameterSlice] | None = None) -> list[int]:
+        slices = self.all if slices is None else slices
+        digests = Digests(len(slices), self.device)
+        digests.add_all((place, held.read(), held.region.start) for place, held in enumerate(slices))
         return digests.read()
 
-    def _add(self, path: str, wholes: list[Window], stacked: bool, ours: bool) -> None:
+    def _add(self, path: str, wholes: list[Region], stacked: bool, ours: bool) -> None:
         owner, _, attribute = path.rpartition(".")
         module = self._modules.get(engine_key(f"{owner}."))
         parameter = getattr(module, attribute, None)
@@ -121,12 +124,14 @@ class Holdings:
             wholes = [whole.along(2, rank * width, (rank + 1) * width) for whole in wholes]
         first_row = 0
         pieces = self._pieces.get(wholes[0].name, ())
-        for window in _rows_held(module, wholes, pieces, len(matrix), rank, ranks):
-            if window.overlap(self.wholes[window.name]) == window and window.shape[2] == width:
-                self.by_name[window.name].append(Held(window, module, attribute, first_row, stacked, ours))
-            elif window.nbytes:
+        for region in _rows_held(module, wholes, pieces, len(matrix), rank, ranks):
+            if region.overlap(self.wholes[region.name]) == region and region.shape[2] == width:
+                self.by_name[region.name].append(
+                    ParameterSlice(region, module, attribute, first_row, stacked, ours)
+                )
+            elif region.nbytes:
                 self.problems.append(f"its {path} has the unexpected shape {tuple(parameter.shape)}")
-            first_row += window.shape[1]
+            first_row += region.shape[1]
 
     def _add_untied_head(self, served: ServedModel) -> None:
         """Some engines give a family a head of its own although the config ties it to the embedding."""
@@ -166,8 +171,8 @@ def _parameters(served: ServedModel, built: Container[str]) -> Iterator[tuple[st
 
 
 def _rows_held(
-    module: Any, wholes: list[Window], pieces: Sequence[int], rows: int, rank: int, ranks: int
-) -> Iterator[Window]:
+    module: Any, wholes: list[Region], pieces: Sequence[int], rows: int, rank: int, ranks: int
+) -> Iterator[Region]:
     """In the parameter's order. The digest of the first load shows whether the engine splits them so."""
     if shard := getattr(module, "shard_indices", None):
         yield wholes[0].along(1, shard.org_vocab_start_index, shard.org_vocab_end_index)
