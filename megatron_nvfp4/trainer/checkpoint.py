@@ -1,6 +1,6 @@
 """Saves and loads Megatron's distributed checkpoints, which hold BF16 weights under any recipe."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -8,13 +8,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from megatron.core import dist_checkpointing, parallel_state
-from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace, nested_values
-from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject, ShardedBase
+from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.serialization import load_tensors_metadata
 from torch.distributed.checkpoint import CheckpointException
 
 from megatron_nvfp4.checkpoints.digests import digests_of, verify_digests, write_digests
 from megatron_nvfp4.errors import Damaged, RunError
+from megatron_nvfp4.trainer import optimizer_state
+from megatron_nvfp4.trainer.checkpoint_shards import Companion, Share
 from megatron_nvfp4.trainer.ranks import gather_from_all, on_every_rank, on_first_rank
 from megatron_nvfp4.trainer.sites import Model, finish_parameter_gather, language_models
 
@@ -35,10 +36,10 @@ def save_state(folder: Path, model: Model, optimizer: Any = None, iteration: int
         not parameter.requires_grad for chunk in language_models(model) for parameter in chunk.parameters()
     )
     state = _model_state(model, _metadata() | {"non_homogeneous_layers": frozen and optimizer is not None})
+    shards = _take_share(model, state, _companions(optimizer)).shards
+    state |= {"shards": shards, "iteration": iteration, "checkpoint_version": 3.0}
     if optimizer is not None:
-        _complete_state(optimizer)
-        state["optimizer"] = optimizer.sharded_state_dict(state, metadata=_metadata())
-    state |= {"iteration": iteration, "checkpoint_version": 3.0}
+        state["optimizer"] = optimizer_state.common_state(optimizer)
     try:
         with _unwrapped_failures():
             dist_checkpointing.save(state, str(folder), content_metadata=dict(_METADATA))
@@ -52,7 +53,11 @@ def save_state(folder: Path, model: Model, optimizer: Any = None, iteration: int
 def load_state(folder: Path, model: Model, optimizer: Any = None) -> None:
     """From any parallel layout. The weights alone also load from a checkpoint that Megatron wrote itself."""
     on_every_rank(lambda: verify_digests(folder, dist.get_rank(), dist.get_world_size()))
-    on_every_rank(lambda: _load(folder, model, optimizer))
+    shares: list[Share] = []
+    on_every_rank(lambda: shares.append(_load_share(folder, model, optimizer)))
+    shares[0].pass_on()
+    if optimizer is not None:
+        optimizer_state.refresh_float32_masters(optimizer)
 
 
 def _record_digests(folder: Path) -> None:
@@ -67,7 +72,7 @@ def _record_digests(folder: Path) -> None:
     on_first_rank(lambda: write_digests(folder, digests))
 
 
-def _load(folder: Path, model: Model, optimizer: Any) -> None:
+def _load_share(folder: Path, model: Model, optimizer: Any) -> Share:
     try:
         stored = load_tensors_metadata(str(folder))
         metadata = _metadata() | {
@@ -75,30 +80,46 @@ def _load(folder: Path, model: Model, optimizer: Any) -> None:
             "singleton_local_shards": any(".experts.0." in key for key in stored),
         }
         state = _model_state(model, metadata)
-        for chunk in state.values():
-            # These hold nothing under block scaling, and differ between TE's modules and Megatron's.
-            for key in [key for key in chunk if "_extra_state" in key]:
-                del chunk[key]
         _follow_local_spec_keys(state, stored)
-        if optimizer is not None:
-            _complete_state(optimizer)
-            loading = metadata | {"checkpoint_version": 3.0}
-            template = optimizer.sharded_state_dict(state, is_loading=True, metadata=loading)
-            state["optimizer_shards"] = {
-                id(shard): shard for shard in nested_values(template) if _is_shard(shard)
-            }
+        share = _take_share(model, state, _companions(optimizer, stored))
         with _unwrapped_failures():
-            loaded = dist_checkpointing.load(state, str(folder))
+            # That check would gather all ranks' lists, and wait for a rank that has failed.
+            loaded = dist_checkpointing.load(
+                {"shards": share.shards}, str(folder), validate_access_integrity=False
+            )
+        if optimizer is not None:
+            optimizer_state.restore_steps(optimizer, loaded["optimizer"])
     except (MemoryError, torch.OutOfMemoryError, dist.DistError):
         raise
     except Exception as error:  # a damaged pickle or archive raises nearly anything
         cause = f"{type(error).__name__}: {error}".rstrip(": ")
         raise Damaged(f"{folder} is damaged, or is not a checkpoint of this model ({cause}).") from None
-    for key, chunk in _named_chunks(model).items():
-        chunk.load_state_dict(loaded[key], strict=False)
-    if optimizer is not None:
-        optimizer.load_state_dict(_filled(template, loaded))
-        _complete_state(optimizer)
+    return share
+
+
+def _companions(optimizer: Any, stored: Collection[str] = ()) -> dict[int, list[Companion]]:
+    if optimizer is None:
+        return {}
+    names = optimizer_state.MASTER_NAMES
+    found = (name for name in names for key in stored if key.startswith(optimizer_state.key_prefix(name)))
+    return optimizer_state.companions_by_weight(optimizer, next(found, None))
+
+
+def _take_share(model: Model, state: dict[str, Any], companions: dict[int, list[Companion]]) -> Share:
+    """Takes the weights out of `state`. That leaves the modules' extra states, which no load needs: they hold
+    nothing under block scaling, and differ between TE's modules and Megatron's."""
+    share = Share()
+    held = (tensor for chunk in language_models(model) for tensor in (*chunk.parameters(), *chunk.buffers()))
+    live = {tensor.untyped_storage().data_ptr() for tensor in held}  # a view of one takes a load too
+    for chunk in state.values():
+        for name in [name for name in chunk if "_extra_state" not in name]:
+            entry = chunk.pop(name)
+            if entry.data.untyped_storage().data_ptr() not in live:
+                raise NotImplementedError(f"The state dict holds a copy of {name}, which a load would miss.")
+            share.add(entry, [Companion("", entry.data), *companions.pop(id(entry.data), ())])
+    if companions:
+        raise NotImplementedError(f"{len(companions)} trained weights are not in the model's state dict.")
+    return share
 
 
 @contextmanager
@@ -108,56 +129,6 @@ def _unwrapped_failures() -> Iterator[None]:
         yield
     except CheckpointException as wrapper:
         raise next(iter(wrapper.failures.values()))[0] from None
-
-
-def _complete_state(optimizer: Any) -> None:
-    """Fills the gaps in Megatron's handling of SGD, and of PyTorch's Adam, its fallback where TE is absent.
-
-    It fails on state that no step has made yet, and loads one step counter that all parameters share.
-    """
-    for link in optimizer.chained_optimizers:
-        link.init_state_fn = link.init_state_fn or (lambda *_: None)
-        if isinstance(link.optimizer, torch.optim.Adam):
-            for parameter in (
-                parameter for group in link.optimizer.param_groups for parameter in group["params"]
-            ):
-                state = link.optimizer.state[parameter]
-                state["step"] = state.get("step", torch.zeros(())).clone()
-                if "exp_avg" not in state:
-                    state.update(exp_avg=torch.zeros_like(parameter), exp_avg_sq=torch.zeros_like(parameter))
-
-
-def _is_shard(value: Any) -> bool:
-    return isinstance(value, ShardedBase | LocalNonpersistentObject)
-
-
-def _filled(template: Any, loaded: dict[str, Any]) -> Any:
-    """The optimizer's state in this run's parameter groups.
-
-    Megatron would look for the stored groups, which differ with the rate and with expert parallelism.
-    """
-    state = dict_list_map_outplace(
-        lambda value: loaded["optimizer_shards"][id(value)] if _is_shard(value) else value, template
-    )
-    # PyTorch's Adam counts its steps in each parameter's state; TE's and the distributed one, in the groups.
-    stored = list(_inner_states(loaded["optimizer"]))
-    in_state = [part["state"]["common_step"] for part in stored if "common_step" in part.get("state", ())]
-    in_groups = [group["step"] for part in stored for group in part["param_groups"] if "step" in group]
-    for part in _inner_states(state):
-        if in_state:
-            part["state"]["common_step"] = in_state[0]
-        for group in part["param_groups"] if in_groups else ():
-            group["step"] = max(in_groups)
-    return state
-
-
-def _inner_states(state: Any) -> Iterator[dict[str, Any]]:
-    """One for each optimizer of a chain."""
-    if "optimizer" in state:
-        yield state["optimizer"]
-    else:
-        for link in state.values():
-            yield from _inner_states(link)
 
 
 def _metadata() -> dict[str, Any]:

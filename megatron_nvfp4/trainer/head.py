@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from megatron_nvfp4.models.memory import LOGITS_AT_ONCE
-from megatron_nvfp4.numerics import token_logprobs
+from megatron_nvfp4.trainer.bitwise.tensor_parallel import split_logprobs
 from megatron_nvfp4.trainer.quantize.apply import is_bitwise
 
 
@@ -48,7 +48,9 @@ class Head:
         """[3, tokens]: the logprob, the entropy, and the log of the softmax's denominator."""
         with _whole_sequences(self.model.output_layer):
             logits = self.model.output_layer(hidden[:, None], weight=weight)[0][:, 0]
-        exact = token_logprobs(logits, targets, self.temperature) if is_bitwise(self.model) else None
+        exact = None
+        if is_bitwise(self.model):
+            exact = split_logprobs(logits, targets, self.temperature, self.model.tp_group, self.vocab_size)
         logits, words = logits.float().div_(self.temperature), self.words(weight)
         logits[:, words:] = -torch.inf
         if (ranks := self.model.tp_group.size()) == 1:
@@ -63,7 +65,7 @@ class Head:
             dist.all_gather(parts, own, group=self.model.tp_group)
             normalizers, means = torch.stack(parts).unbind(1)
             normalizer, mean = normalizers.logsumexp(0), (normalizers.softmax(0) * means).sum(0)
-            logprobs = -vocab_parallel_cross_entropy(logits, targets)
+            logprobs = -vocab_parallel_cross_entropy(logits, targets) if exact is None else exact
         return torch.stack([logprobs, normalizer - mean, normalizer])
 
 

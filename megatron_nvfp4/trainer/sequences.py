@@ -6,6 +6,7 @@ from itertools import accumulate
 
 import torch
 from megatron.core import parallel_state
+from megatron.core.extensions.transformer_engine import HAVE_TE
 from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor
 from torch.nn.functional import pad
@@ -25,7 +26,8 @@ class SequenceLayout:
         tensor = parallel_state.get_tensor_model_parallel_world_size()  # sequence parallelism splits the rows
         context = parallel_state.get_context_parallel_world_size()
         sequences = torch.arange(sum(lengths)).split(list(lengths))
-        if not packed and context == 1:
+        # TransformerEngine has cuDNN plan anew for each padded shape, but reuses its plans for packed ones.
+        if not packed and context == 1 and not (HAVE_TE and torch.cuda.is_available()):
             width = max(lengths) + -max(lengths) % tensor
             rows = [pad(tokens, (0, width - len(tokens)), value=-1) for tokens in sequences]
             return cls(torch.stack(rows).to(current_device()), None)

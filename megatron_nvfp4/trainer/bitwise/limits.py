@@ -9,23 +9,21 @@ from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.moe.experts import SequentialMLP, TEGroupedMLP
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.moe.router import TopKRouter
+from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 from torch import Tensor
 from torch.nn.functional import silu
 
 from megatron_nvfp4.errors import InputError
-from megatron_nvfp4.trainer.sites import Model, configs_of, language_models, layers_of
+from megatron_nvfp4.models.parallelism import Parallelism
+from megatron_nvfp4.targets.limits import Setup, require_within_limits
+from megatron_nvfp4.trainer.bitwise.batch import batch_of
+from megatron_nvfp4.trainer.bitwise.rotary import built_rotary
+from megatron_nvfp4.trainer.sites import BuiltLinear, Model, configs_of, language_models, layers_of
 
+_ATTENTIONS = SelfAttention | MLASelfAttention
 # For each reason: fields of Megatron's config that must be off, and fields with the value that they need.
 _SETTINGS: dict[str, tuple[str, dict[str, object]]] = {
-    "splits sums between ranks": (
-        "",
-        {
-            "tensor_model_parallel_size": 1,
-            "expert_tensor_parallel_size": 1,
-            "context_parallel_size": 1,
-            "moe_token_dispatcher_type": "alltoall",
-        },
-    ),
+    "splits sums between ranks": ("", {"moe_token_dispatcher_type": "alltoall"}),
     "makes a token depend on its batch or on chance": (
         "hidden_dropout attention_dropout moe_expert_capacity_factor moe_expert_rank_capacity_factor "
         "moe_input_jitter_eps moe_router_force_load_balancing moe_router_force_biased "
@@ -36,14 +34,13 @@ _SETTINGS: dict[str, tuple[str, dict[str, object]]] = {
         "batch_invariant_mode fp32_residual_connection fused_single_qkv_rope fused_residual_rmsnorm "
         "moe_router_fusion moe_shared_expert_overlap moe_paged_stash moe_use_grouped_tensor "
         "fine_grained_activation_offloading defer_embedding_wgrad_compute apply_query_key_layer_scaling "
-        "moe_mlp_glu_interleave_size moe_shared_expert_glu_interleave_size",
-        {"params_dtype": torch.bfloat16},
+        "moe_mlp_glu_interleave_size moe_shared_expert_glu_interleave_size mla_down_proj_fusion",
+        {"params_dtype": torch.bfloat16, "attention_cp_layout": "zigzag"},
     ),
-    "is not part of the architectures that it covers (Qwen3-MoE, Qwen2-MoE and GraniteMoE)": (
-        "multi_latent_attention experimental_attention_variant attention_output_gate window_size "
+    "is not part of the architectures that it covers": (
+        "experimental_attention_variant attention_output_gate window_size "
         "attn_logit_softcapping qk_l2_norm no_rope_freq rotary_interleaved layernorm_zero_centered_gamma "
         "add_bias_linear glu_linear_offset activation_func_clamp_value activation_func_tanh_clamp_scale "
-        "moe_router_enable_expert_bias moe_router_group_topk moe_router_topk_scaling_factor "
         "moe_num_hash_layers moe_latent_size moe_apply_probs_on_input moe_shortcut_connection "
         "apply_residual_connection_post_layernorm enable_mhc_connections wide_residual use_mup",
         {
@@ -51,7 +48,6 @@ _SETTINGS: dict[str, tuple[str, dict[str, object]]] = {
             "gated_linear_unit": True,
             "activation_func": silu,
             "softmax_type": "vanilla",
-            "moe_router_score_function": "softmax",
         },
     ),
 }
@@ -63,11 +59,12 @@ def refuse_uncovered(model: Model) -> None:
     for chunk in language_models(model):
         if not isinstance(chunk, GPTModel):
             raise _refusal(f"a {type(chunk).__name__}", "Use a GPTModel")
-        if not _has_plain_rotary(chunk):
-            raise _refusal("scaled, partial or absent rotary embeddings", "Use plain ones")
+        for layer in chunk.decoder.layers:
+            if isinstance(layer.self_attention, _ATTENTIONS):
+                built_rotary(chunk, layer.self_attention)
     for position, layer in layers_of(model):
         mlp: Any = layer.mlp
-        parts = [(layer.self_attention, SelfAttention), (mlp, MLP | MoELayer)]
+        parts = [(layer.self_attention, _ATTENTIONS), (mlp, MLP | MoELayer)]
         if isinstance(mlp, MoELayer):
             parts += [(mlp.router, TopKRouter), (mlp.experts, TEGroupedMLP | SequentialMLP)]
         for part, covered in parts:
@@ -75,19 +72,35 @@ def refuse_uncovered(model: Model) -> None:
                 raise _refusal(f"the {type(part).__name__} of {position}", "Use Megatron's own layer spec")
 
 
+def refuse_quantized(site: BuiltLinear) -> None:
+    if site.module == "attention.qkv" and site.linear.config.multi_latent_attention:
+        raise _refusal(
+            "a quantized latent attention, whose last weights are folded", "Keep attention.qkv in bf16"
+        )
+
+
 def refuse_hidden_tokens(chunk: Any, args: tuple, kwargs: dict[str, Any]) -> None:
     """A forward pre-hook. Our attention is causal and reads no mask, so a mask must hide no more."""
     mask = args[2] if len(args) > 2 else kwargs.get("attention_mask")
     if not isinstance(mask, Tensor) or mask.ndim != 4 or kwargs.get("packed_seq_params") is not None:
         return
-    hidden = mask.bool().expand(-1, -1, mask.shape[3], -1)
-    if (hidden.tril().any(3) & ~hidden.diagonal(dim1=2, dim2=3)).any():
+    keys = own = torch.arange(mask.shape[3], device=mask.device)
+    if mask.shape[2] not in (1, len(keys)):  # a context-parallel rank's queries
+        own = batch_of(mask.shape[2], 1, None, chunk.pg_collection.cp, mask.device).positions
+    hidden = mask.bool().expand(-1, -1, len(own), -1)
+    if ((hidden & (keys < own[:, None])).any(3) & ~(hidden & (keys == own[:, None])).any(3)).any():
         raise _refusal(
             "an attention mask that hides earlier tokens", "Pad on the right, pass packed_seq_params"
         )
 
 
 def _refuse_settings(config: Any) -> None:
+    layout = Parallelism(
+        tensor=config.tensor_model_parallel_size,
+        context=config.context_parallel_size,
+        expert_tensor=config.expert_tensor_parallel_size,
+    )
+    require_within_limits(Setup(bitwise=True, trainer=layout))
     for reason, (off, needed) in _SETTINGS.items():
         wrong = [(name, "Turn it off") for name in off.split() if getattr(config, name, None)]
         wrong += [
@@ -100,16 +113,10 @@ def _refuse_settings(config: Any) -> None:
     balancing = config.moe_router_load_balancing_type
     if "sinkhorn" in balancing or "quantile_balancing" in balancing:
         raise _refusal(f"routing by {balancing}, which makes a token depend on its batch", "Use a loss")
+    if config.moe_router_score_function not in ("softmax", "sigmoid"):
+        raise _refusal(f"router scores by {config.moe_router_score_function}", "Use softmax or sigmoid")
     if config.moe_router_dtype == "fp64":
         raise _refusal("config.moe_router_dtype=fp64", "Set it to fp32")
-
-
-def _has_plain_rotary(chunk: Any) -> bool:
-    if chunk.position_embedding_type != "rope" or chunk.rotary_pos_emb.seq_len_interpolation_factor:
-        return False
-    speeds, width = chunk.rotary_pos_emb.inv_freq.cpu(), chunk.config.kv_channels
-    plain = float(chunk.rotary_base) ** (torch.arange(0, width, 2) / -width)
-    return speeds.shape == plain.shape and torch.allclose(speeds, plain, rtol=1e-4, atol=0)
 
 
 def _refusal(what: str, remedy: str) -> InputError:

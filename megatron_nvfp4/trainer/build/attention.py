@@ -7,7 +7,8 @@ from megatron.core import parallel_state
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from torch import Tensor, nn
 from torch.nn.attention.bias import causal_lower_right
-from torch.nn.functional import scaled_dot_product_attention
+
+from megatron_nvfp4.numerics.sdpa import attention_without_cudnn
 
 
 class CausalAttention(nn.Module):
@@ -51,7 +52,7 @@ class CausalAttention(nn.Module):
         """The queries are those of the last positions."""
         mask = None if len(query) == len(key) else causal_lower_right(len(query), len(key))
         query, key, value = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))
-        out = scaled_dot_product_attention(
+        out = attention_without_cudnn(
             query, key, value, mask, is_causal=mask is None, scale=self.scale, enable_gqa=True
         )
         return out.permute(2, 0, 1, 3).flatten(2)

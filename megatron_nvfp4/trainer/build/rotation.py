@@ -12,6 +12,7 @@ from megatron_nvfp4.trainer.ranks import current_device
 
 def match_rotation(chunk: Any, config: Any) -> None:
     """Both come from transformers, which knows more scalings and more of their options than Megatron."""
+    chunk.hf_config = config  # bitwise mode makes its own table from it
     rope, latent = config.rope_parameters, chunk.config.multi_latent_attention
     if not latent and rope["rope_type"] == "default" and rope.get("partial_rotary_factor", 1) == 1:
         return

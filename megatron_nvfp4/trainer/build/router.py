@@ -26,7 +26,7 @@ def with_exact_router(layer: Any, model: Architecture, config: Any) -> Any:
 class _Router(TopKRouter):
     def __init__(self, model: Architecture, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._group_score_experts, self._normalizes = model.group_score_experts, model.normalizes_weights
+        self._group_score_experts, self.normalizes = model.group_score_experts, model.normalizes_weights
 
     def routing(self, logits: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         """[tokens, experts]: each expert's weight, and whether it was chosen."""
@@ -37,7 +37,7 @@ class _Router(TopKRouter):
         replay = self.router_replay
         _, chosen = replay.get_replay_topk(*choice, self._choose) if replay else self._choose(*choice)
         weights = scores.gather(1, chosen)
-        if self._normalizes:
+        if self.normalizes:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
         weights = weights * (config.moe_router_topk_scaling_factor or 1)
         taken = torch.zeros_like(scores, dtype=torch.bool).scatter(1, chosen, True)

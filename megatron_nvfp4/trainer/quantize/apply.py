@@ -6,10 +6,9 @@ from typing import Any
 
 from megatron_nvfp4.errors import InputError, RunError
 from megatron_nvfp4.recipe import PrecisionPlan, Recipe, load_recipe
-from megatron_nvfp4.recipe.bitwise import require_bitwise_plan
 from megatron_nvfp4.trainer.bitwise import layers as bitwise_layers
-from megatron_nvfp4.trainer.bitwise.limits import refuse_uncovered
-from megatron_nvfp4.trainer.quantize import te_backend, triton_backend
+from megatron_nvfp4.trainer.bitwise.limits import refuse_quantized, refuse_uncovered
+from megatron_nvfp4.trainer.quantize import kv_cache, te_backend, triton_backend
 from megatron_nvfp4.trainer.quantize.backends import Backend, choose_backend
 from megatron_nvfp4.trainer.quantize.conflicts import refuse_broken_blocks, refuse_conflicts
 from megatron_nvfp4.trainer.quantize.numbering import NumberedPlan, plan_built_model
@@ -67,16 +66,19 @@ def apply_plan(
             f"The model already runs recipe '{earlier.numbered.plan.recipe.name}', and quantizers outlive "
             f"a change of recipe. Build the model again to apply '{numbered.plan.recipe.name}'."
         )
-    if bitwise:
-        require_bitwise_plan(numbered.plan, backend)
-        refuse_uncovered(model)
     chosen = choose_backend(backend, numbered.plan, bitwise)
+    if bitwise:
+        refuse_uncovered(model)
     refuse_conflicts(model, chosen.name)
-    assignments = [(site, numbered.precision(site.position, site.module)) for site in find_sites(model)]
+    sites = find_sites(model)
+    caches = kv_cache.quantized_caches(model, sites, numbered)
+    assignments = [(site, numbered.precision(site.position, site.module)) for site in sites]
     for site, precision in assignments:
         if bitwise:
             triton_backend.check(site)
         if precision.quantized:
+            if bitwise:
+                refuse_quantized(site)
             if chosen.name != "te":
                 triton_backend.check(site)
             refuse_broken_blocks(site, precision)
@@ -88,6 +90,7 @@ def apply_plan(
         triton_backend.install(model, assignments, chosen.name, bitwise)
     if bitwise:
         bitwise_layers.install(model)
+    kv_cache.install(caches, bitwise)
     for chunk in language_models(model):
         chunk._nvfp4_applied = Applied(numbered, chosen, bitwise)
         _verify_at_first_forward(chunk, numbered)

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from megatron_nvfp4.errors import InputError, suggest
+from megatron_nvfp4.errors import InputError, Refusal, suggest
 from megatron_nvfp4.recipe import Precision, PrecisionPlan
+from megatron_nvfp4.targets.limits import Setup, require_within_limits
 from megatron_nvfp4.targets.settings import BACKEND_VARIABLE
 from megatron_nvfp4.targets.transformer_engine import process_environment, recipe_arguments
 
@@ -26,8 +27,7 @@ def choose_backend(requested: str, plan: PrecisionPlan, bitwise: bool = False) -
     requested, where = named or requested, f" in {BACKEND_VARIABLE}" * bool(named)
     if requested not in BACKENDS:
         raise InputError(f"Unknown back end '{requested}'{where}. {suggest(requested, BACKENDS)}")
-    if bitwise and requested == "te":
-        raise InputError(f"Bitwise mode cannot use the te back end{where}. Use 'auto'.")
+    require_within_limits(Setup(plan=plan, bitwise=bitwise, backend=requested))
     if requested == "auto":
         if not torch.cuda.is_available():
             return Backend("reference", "there is no CUDA device")
@@ -52,9 +52,9 @@ def te_recipe_class(precision: Precision) -> Any:
     # The constructor ignores keywords that it does not know.
     known = {field.name for field in fields(recipe_class)} if recipe_class else set()
     if missing := sorted(set(arguments) - known):
-        raise InputError(
-            f"This TransformerEngine has no {name} with {', '.join(missing)}. Install transformer-engine "
-            "2.21 or later for the te back end."
+        raise Refusal(
+            f"This TransformerEngine has no {name} with {', '.join(missing)}",
+            "Install transformer-engine 2.21 or later for the te back end",
         )
     return recipe_class
 
@@ -80,6 +80,6 @@ def _obstacle(backend: str, plan: PrecisionPlan) -> str | None:
         for precision in plan.precisions():
             if precision.quantized:
                 te_recipe_class(precision)
-    except InputError as refusal:
-        return str(refusal).rstrip(".")
+    except Refusal as refusal:
+        return f"{refusal.cause}. {refusal.remedy}"
     return None

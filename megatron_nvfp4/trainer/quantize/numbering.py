@@ -41,7 +41,15 @@ def plan_built_model(
         for size in _possible_sizes(model, contents, mamba, hf_layers)
     ]
     decisions = [
-        [plan.precision(at, name) for at in contents for name in sorted(contents[at])] for plan in plans
+        (
+            [plan.precision(at, name) for at in contents for name in sorted(contents[at])],
+            [
+                plan.plan.cache_formats.get(plan.layer(at))
+                for at in contents
+                if "attention.qkv" in contents[at]
+            ],
+        )
+        for plan in plans
     ]
     if any(other != decisions[0] for other in decisions[1:]):
         counts = " or ".join(str(len(plan.plan.layout.layers)) for plan in plans)

@@ -7,13 +7,14 @@ import torch.distributed as dist
 from rich.console import Console
 from rich.table import Table
 
-from megatron_nvfp4.formats import LinearNumerics
+from megatron_nvfp4.formats import Format, LinearNumerics
 from megatron_nvfp4.numerics import NVFP4
+from megatron_nvfp4.recipe.layout import CACHE
 from megatron_nvfp4.trainer.notices import announce
 from megatron_nvfp4.trainer.quantize.backends import Backend
 from megatron_nvfp4.trainer.quantize.numbering import NumberedPlan
 from megatron_nvfp4.trainer.quantize.te_backend import numerics_in_force
-from megatron_nvfp4.trainer.sites import Model, find_sites, gather_from_stages
+from megatron_nvfp4.trainer.sites import Model, find_sites, gather_from_stages, layers_of
 
 
 def running_numerics(linear: Any) -> LinearNumerics | None:
@@ -29,6 +30,12 @@ def print_report(model: Model, numbered: NumberedPlan, backend: Backend) -> None
             _describe(running_numerics(site.linear) or LinearNumerics()),
         )
         for site in find_sites(model)
+    }
+    local |= {
+        (False, numbered.layer(position), CACHE, f"keys {_name(fmt.keys)}, values {_name(fmt.values)}")
+        for position, layer in layers_of(model)
+        for module in layer.modules()
+        if (fmt := getattr(module, "cache_format", None))
     }
     found = sorted(set().union(*gather_from_stages(model, local)))
     if dist.is_initialized() and dist.get_rank() != 0:
@@ -76,6 +83,10 @@ def _describe(numerics: LinearNumerics) -> str:
     else:
         operands = "mxfp8" if activations else "mxfp8 weights only"
     return f"{operands}, {numerics.backward} backward"
+
+
+def _name(fmt: Format | None) -> str:
+    return f"nvfp4{_four_over_six(fmt)}" if isinstance(fmt, NVFP4) else "mxfp8" if fmt else "bf16"
 
 
 def _four_over_six(fmt: NVFP4) -> str:

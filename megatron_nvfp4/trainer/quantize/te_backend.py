@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from megatron.core.transformer.moe.experts import TEGroupedMLP
+from pydantic import ValidationError
 
 from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.formats import LinearNumerics
@@ -28,8 +29,8 @@ def build_recipe(precision: Precision) -> Any:
     recipe_class = te_recipe_class(precision)
     try:
         recipe_class()  # the default, which NVTE_* variables fill in and TE builds where it is given none
-    except (AssertionError, ValueError) as error:
-        reason = str(error).partition("Assertion failed, ")[2].partition(" [type=")[0] or error
+    except ValidationError as error:  # its recipes are pydantic's dataclasses
+        reason = error.errors()[0]["ctx"]["error"]
         raise InputError(
             f"TransformerEngine refuses this environment: {reason} Unset that variable."
         ) from None
