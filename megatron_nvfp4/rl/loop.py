@@ -3,48 +3,44 @@
 import os
 import resource
 from contextlib import ExitStack, closing
-from dataclasses import asdict, dataclass, replace
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from megatron_nvfp4.checkpoints.record import read_record, write_record
 from megatron_nvfp4.errors import Diverged, InputError, RunError, Stopped
-from megatron_nvfp4.files.writing import write_atomically
-from megatron_nvfp4.rl.engines import connect_sampler
+from megatron_nvfp4.rl.checkpointing import Checkpointer, Identity, Progress
+from megatron_nvfp4.rl.clock import now
+from megatron_nvfp4.rl.colocation import Turns
+from megatron_nvfp4.rl.engines import connect_sampler, put_to_sleep, why_servers_are_not_bitwise
+from megatron_nvfp4.rl.evaluation import evaluate
+from megatron_nvfp4.rl.gap_limit import GapLimit
+from megatron_nvfp4.rl.idle_steps import IdleSteps
 from megatron_nvfp4.rl.learner import grpo, policies
 from megatron_nvfp4.rl.learner.mismatch import mismatch_metrics
 from megatron_nvfp4.rl.learner.optimizer import Trainer
 from megatron_nvfp4.rl.learner.passes import Passes
-from megatron_nvfp4.rl.output.checkpoint_folder import Resumption
 from megatron_nvfp4.rl.output.display import Display
-from megatron_nvfp4.rl.output.outcomes import outcome_metrics, transcripts
-from megatron_nvfp4.rl.output.plot import plot_metrics
-from megatron_nvfp4.rl.output.step_lines import append_lines
-from megatron_nvfp4.rl.output.trackers import Log, tracking
-from megatron_nvfp4.rl.rollouts import Outcome, RolloutQueue
-from megatron_nvfp4.rl.schedule import Schedule, now
-from megatron_nvfp4.rl.setup.preflight import cautions
+from megatron_nvfp4.rl.output.report import Report
+from megatron_nvfp4.rl.output.trackers import tracking
+from megatron_nvfp4.rl.rollouts import RolloutQueue
+from megatron_nvfp4.rl.sampling import ScoredSampler
+from megatron_nvfp4.rl.schedule import Schedule
+from megatron_nvfp4.rl.setup.bitwise import unless_it_began_so
+from megatron_nvfp4.rl.setup.preflight import cautions, notices
 from megatron_nvfp4.rl.setup.run import Run
 from megatron_nvfp4.rl.stop_signals import StopRequest, deferred_stop
-from megatron_nvfp4.targets.engine import NCCL_VARIABLES
-from megatron_nvfp4.tasks.reward_pool import Failure, RewardPool
-from megatron_nvfp4.trainer.checkpoint import load_state, save_state
-from megatron_nvfp4.trainer.ranks import RollCall, gather_from_all, megatron_ranks, on_first_rank
+from megatron_nvfp4.rl.watchdog import Watchdog
+from megatron_nvfp4.targets.engine import NCCL_VARIABLES, NO_NVLINK, lacks_nvlink
+from megatron_nvfp4.tasks.problems import PromptsTask
+from megatron_nvfp4.tasks.reward_pool import RewardPool
+from megatron_nvfp4.trainer.checkpoint import load_state
+from megatron_nvfp4.trainer.failures import report_failure
+from megatron_nvfp4.trainer.ranks import gather_from_all, megatron_ranks, on_first_rank
 
 # Below this many parameters a second CPU thread gains little, and on a busy machine it costs a lot.
 _SMALL_MODEL = 5_000_000
-
-
-@dataclass
-class Progress:
-    """How far the run has come. Every random draw follows from this and the seed."""
-
-    steps: int = 0
-    problems: int = 0
-    weight_version: int = 0
 
 
 def limit_threads(run: Run) -> None:
@@ -55,11 +51,12 @@ def limit_threads(run: Run) -> None:
 def train(run: Run, quiet: bool = False) -> None:
     """`quiet` shows the progress alone."""
     limit_threads(run)
-    if run.config.engine.kind == "sglang":
+    if run.config.engine.kind != "builtin":
         os.environ.update(NCCL_VARIABLES | os.environ)  # NCCL reads them once, as its first group forms
     with megatron_ranks(run.config.parallel, run.config.seed), ExitStack() as stack:
         run = replace(run, folder=gather_from_all(run.folder)[0])  # a default name holds the time
         on_first_rank(lambda: _claim_folder(run, stack))  # before any engine hears from us
+        run = _without_bitwise_unless_served(run)
         loop = Loop(run, quiet)
         stack.enter_context(closing(loop))
         config, recipe, done = run.config, run.plan.recipe, loop.progress.steps
@@ -67,9 +64,19 @@ def train(run: Run, quiet: bool = False) -> None:
         # The job's variables may hold keys.
         described = config.model_dump(exclude={"job"}) | {"recipe": recipe.to_yaml()}
         trackers = tracking(config.tracking, run.folder, recipe.name, described, done)
-        logs: list[Log] = [run.folder.log]
-        on_first_rank(lambda: logs.append(stack.enter_context(trackers)))
-        loop.finish(logs)
+        on_first_rank(lambda: loop.report.logs.append(stack.enter_context(trackers)))
+        loop.finish()
+
+
+def _without_bitwise_unless_served(run: Run) -> Run:
+    """Under `auto`, servers that were started without the mode decide, before the model is built."""
+    config = run.config
+    if config.bitwise != "auto" or config.engine.kind == "builtin":
+        return run
+    if (reason := why_servers_are_not_bitwise(config.engine)) is None:
+        return run
+    reason = unless_it_began_so(reason, run.saved.config if run.saved else None)
+    return replace(run, config=config.model_copy(update={"bitwise": False}), why_not_bitwise=reason)
 
 
 def _claim_folder(run: Run, stack: ExitStack) -> None:
@@ -84,51 +91,64 @@ class Loop:
     def __init__(self, run: Run, quiet: bool = False) -> None:
         self.run, config = run, run.config
         self.display = Display(shown=dist.get_rank() == 0, notices=not quiet)
-        self.progress = Progress()
         for caution in cautions(run):
             self.display.warn(caution)
-        if run.bitwise or run.why_not_bitwise:
-            self.display.say(f"Bitwise mode is {'on.' if run.bitwise else f'off. {run.why_not_bitwise}'}")
+        if torch.cuda.is_available() and lacks_nvlink(torch.cuda.get_device_name(), os.environ):
+            self.display.warn(NO_NVLINK)
+        for notice in notices(run):
+            self.display.say(notice)
         self._rewards = RewardPool(run.reward, config.scoring)  # it forks, so before there is a model
-        self._transcripts: list[dict[str, Any]] = []
+        self.report = Report(config.tracking, run.folder, run.task.tokenizer, self.display)
+        self._watchdog = Watchdog(config.optimizer, run.bitwise)
+        self._idle_steps = IdleSteps(config.optimizer.max_idle_steps, config.objective, not config.prompts)
         try:
-            with policies.compiling_kernels(run):
+            with policies.compiling_kernels(run.policy):
                 self._build(quiet)
-        except BaseException:
+        except BaseException as error:
+            report_failure(error)
             self._rewards.close()  # its processes share the lock on the run's folder
             raise
 
+    @property
+    def progress(self) -> Progress:
+        return self._checkpointer.progress
+
     def _build(self, quiet: bool) -> None:
-        run, config = self.run, self.run.config
-        chunks = policies.unfilled_policy(run, quiet)
+        run, config, policy = self.run, self.run.config, self.run.policy
+        if config.engine.colocate:
+            on_first_rank(lambda: put_to_sleep(config.engine))  # to make room for the model
+        chunks = policies.unfilled_policy(policy, quiet)
         if run.own_checkpoint is None:
-            policies.fill_starting_weights(chunks, run, self.display)
+            policies.fill_starting_weights(chunks, policy, run.starting_weights, self.display)
         self.trainer = Trainer(
             chunks, config.optimizer, run.architecture.vocab_size, config.rollout.temperature
         )
         self.reference = self._starting_policy(chunks) if config.objective.kl_coefficient else None
-        self._resumption = None if run.own_checkpoint is None else self._resume()
-        self._saved_steps, self._updates_of_whole_steps = self.progress.steps, 0
-        self._saving, self._roll_call = False, RollCall()
+        settings = config.model_dump(mode="json", exclude={"job"})
+        identity = Identity(settings, run.fingerprints, run.saved_fingerprints)
+        self._checkpointer = Checkpointer(
+            config.checkpoints, run.folder, policy, identity, self.trainer, self.display
+        )
+        if run.own_checkpoint is not None:
+            self._checkpointer.resume(len(run.task.problems) if isinstance(run.task, PromptsTask) else 1)
+        version, disk_folder = self.progress.weight_version, run.folder.engine_weights
+        longest = max(task.longest for task in (run.task, run.held_out) if task is not None)
+        lengths = longest, config.rollout.max_new_tokens
         self.sampler, self.sync = connect_sampler(
-            run, self.trainer.chunks, self.progress.weight_version, self.display
+            config.engine, policy, self.trainer.chunks, version, disk_folder, self.display, lengths
         )
-        self._queue = RolloutQueue(
-            self.sampler,
-            run.task,
-            self._rewards,
-            config.rollout,
-            seed=config.seed,
-            first_problem=self.progress.problems,
-            in_background=config.asynchronous.max_staleness > 0,
+        self._turns = Turns(config.engine.colocate, self.trainer.chunks, self.sync)
+        in_background = config.asynchronous.max_staleness > 0 or config.engine.kind != "builtin"
+        self._scored = ScoredSampler(
+            self.sampler, run.task.tokenizer, self._rewards, config.seed, in_background
         )
+        queue = RolloutQueue(self._scored, run.task, config.rollout, self.progress.position)
         passes = self.trainer.passes
-        then = policies.frozen_policy(run, passes) if config.asynchronous.keeps_sampled_policy else None
-        prepare = partial(grpo.TrainingBatch.of, config=config)
+        then = policies.frozen_policy(policy, passes) if config.asynchronous.keeps_sampled_policy else None
+        batching = grpo.Batching(config.rollout, config.objective, config.optimizer, config.parallel)
         self.schedule = Schedule(
-            config.asynchronous, config.steps, self.sync, self._queue, prepare, passes, then
+            config.asynchronous, config.steps, self.sync, queue, batching.prepare, passes, then, self._turns
         )
-        self._skipped_in_a_row = 0
 
     def step(self) -> dict[str, Any]:
         config, done, started = self.run.config, self.progress.steps, now()
@@ -141,12 +161,13 @@ class Loop:
         mismatch = mismatch_metrics(
             training_batch.batches, config.objective, separable, self.reference is not None
         )
-        self.progress = Progress(done + 1, self.schedule.first_untrained_problem, self.sync.version)
-        self._updates_of_whole_steps = self.trainer.updates_begun
+        position = self.progress.position.after(training_batch.rollouts.problems)
+        progress = Progress(done + 1, position, self.sync.version)
+        self._checkpointer.step_finished(progress, training_batch.updates[-1], learned["grad_norm"] is None)
         seconds = now() - started
         metrics = {
-            "step": self.progress.steps,
-            **self._describe(drawn, "train"),
+            "step": progress.steps,
+            **self.report.describe(drawn, progress.steps, "train"),
             **learned,
             "sampled_groups": len(drawn) // config.rollout.samples_per_prompt,
             "lr": config.optimizer.lr * lr_factor,
@@ -156,7 +177,7 @@ class Loop:
             "peak_memory_bytes": _peak_memory(),
             **on_the_way,
             "sample_seconds": training_batch.rollouts.seconds,
-            "train_seconds": seconds - on_the_way["sync_seconds"] - on_the_way["wait_seconds"],
+            "train_seconds": seconds - sum(on_the_way[name] for name in on_the_way if "seconds" in name),
             "step_seconds": seconds,
         }
         return metrics | {
@@ -164,178 +185,80 @@ class Loop:
         }
 
     def evaluate(self) -> dict[str, Any]:
-        """On the held-out prompts, with the weights that the last step left."""
-        run, settings, started = self.run, self.run.config.evaluation, now()
-        assert run.held_out is not None
-        sampling = run.config.rollout.sampling(run.task.tokenizer.stop_tokens)
-        sampling = replace(
-            sampling, temperature=settings.temperature or sampling.temperature, return_routes=False
-        )
-        weights = self.schedule.current_weights(self.progress.steps)
-        outcomes = self._queue.sample_aside(
-            run.held_out.problems, settings.samples_per_prompt, sampling, weights
-        )
-        return self._describe(outcomes, "evaluation") | {"eval_seconds": round(now() - started, 4)}
+        """On the held-out prompts, with the weights that the last step left, or the starting ones."""
+        held_out, config, done, started = self.run.held_out, self.run.config, self.progress.steps, now()
+        assert held_out is not None
+        version = self.schedule.current_weights(done).version
+        with self._turns.of_the_engines():
+            outcomes = evaluate(self._scored, held_out, config.evaluation, config.rollout, version)
+        metrics = self.report.describe(outcomes, done, "evaluation" if done else "start")
+        return metrics | {"eval_seconds" if done else "eval_start_seconds": round(now() - started, 4)}
 
     def close(self) -> None:
         self._rewards.close()
-        self._queue.close()
+        self._scored.close()
         self.sync.close()
 
-    def finish(self, logs: list[Log]) -> None:
-        config, folder = self.run.config, self.run.folder
-        if self.reference is not None and self.run.own_checkpoint is None and config.checkpoints.save:
-            on_first_rank(folder.clear_staging)
-            save_state(folder.staging(), self.reference.chunks)
-            on_first_rank(lambda: folder.commit(folder.starting_policy, self.run.shapes.config))
+    def finish(self) -> None:
+        run, engine, first_version = self.run, self.run.config.engine, self.sync.version
+        earlier = run.folder.read_metrics() if self.progress.steps and dist.get_rank() == 0 else []
+        growth = None if engine.kind == "builtin" else engine.max_gap_growth
+        self._gap_limit = GapLimit(growth, gather_from_all(earlier)[0])
+        if self.reference is not None and run.own_checkpoint is None:
+            self._checkpointer.save_starting_policy(self.reference.chunks)
         with deferred_stop(self.sampler.cancelled, self._rewards.cancelled) as stop_requested:
             try:
-                self._take_steps(logs, stop_requested)
+                self._take_steps(stop_requested)
             except Diverged:
                 raise  # these weights are not the ones to go on from
             except Exception as error:
-                self._save_after(error)
+                report_failure(error)
+                self._checkpointer.save_after(error)
                 raise
-        on_first_rank(self._summarize)
+        if self.sync.version > first_version:
+            self._turns.hand_over()  # or the servers would stay asleep
+        on_first_rank(lambda: self.report.summarize(run.plan.recipe.name, run.remedy_for_no_signal))
 
     def begin_folder(self) -> None:
         """On the first rank, once nothing can refuse the run any more."""
-        run = self.run
-        if self._resumption is not None:
-            run.folder.checkpoints.settle(self._resumption)
+        run, resumption = self.run, self._checkpointer.resumption
+        if resumption is not None:
+            run.folder.checkpoints.settle(resumption)
         elif run.folder.metrics.exists() and run.folder.metrics.stat().st_size:
             self.display.warn(f"{run.folder.path} has saved no checkpoint, so the run starts over.")
-        run.folder.begin(run.config, run.plan.recipe, self.progress.steps)
+        run.folder.begin(run.config, run.plan.recipe, self.progress.steps, run.command_line)
 
-    def _take_steps(self, logs: list[Log], stop_requested: StopRequest) -> None:
+    def _take_steps(self, stop_requested: StopRequest) -> None:
         config = self.run.config
         for _ in self.display.track(range(self.progress.steps, config.steps), "RL"):
-            metrics, done = self.step(), self.progress.steps
+            start = self.evaluate() if self.run.held_out is not None and not self.progress.steps else {}
+            metrics, done = self.step() | start, self.progress.steps
             try:
                 if self.run.held_out is not None and done % config.evaluation.every == 0:
                     metrics |= self.evaluate()
             except RunError:  # the step itself is whole, and will be saved
-                self._report(metrics, logs)
+                self._record(metrics)
                 raise
-            self._report(metrics, logs)
+            self._record(metrics)
             if any(gather_from_all(stop_requested.is_set())) and done < config.steps:
-                self._save(config.checkpoints.keep)
+                self._checkpointer.save()
                 raise Stopped(f"Stopped by a signal after step {done} of {config.steps}.")
             if done == config.steps or done % config.checkpoints.every == 0:
-                self._save(config.checkpoints.keep)
+                self._checkpointer.save()
 
-    def _save_after(self, error: Exception) -> None:
-        """Saves the finished steps, unless an update was under way or a rank is gone. Notes the outcome."""
-        sound = self.trainer.updates_begun == self._updates_of_whole_steps and not self._saving
-        unsaved = self.run.config.checkpoints.save and self.progress.steps > self._saved_steps
-        if unsaved and self._roll_call.all_agree(sound):
-            try:
-                self._save(keep=None)
-            except RunError as second:
-                error.add_note(str(second))
-        if self._saved_steps:
-            path = self.run.folder.path
-            error.add_note(f"Step {self._saved_steps} is saved. Continue with --resume --out {path}.")
-        else:
-            error.add_note("Nothing was saved.")
-
-    def _resume(self) -> Resumption:
-        checkpoints, trainer = self.run.folder.checkpoints, self.trainer
-        resumption = checkpoints.resume(lambda path: load_state(path, trainer.chunks, trainer.optimizer))
-        assert resumption is not None
-        record = read_record(resumption.checkpoint)
-        if record is None or record.progress.keys() != asdict(self.progress).keys():
-            raise InputError(
-                f"{resumption.checkpoint} was not written by `train`. Start from it with `load`."
-            )
-        self.progress = Progress(**record.progress)
-        if checkpoints.marked_step() is None:
-            self.display.warn(f"{checkpoints.marker} is missing or names no checkpoint. Taking the newest.")
-        for fault in resumption.damaged.values():
-            self.display.warn(f"{fault} Falling back to {resumption.checkpoint.name}.")
-        self.display.say(f"Resuming after step {self.progress.steps}.")
-        return resumption
+    def _record(self, metrics: dict[str, Any]) -> None:
+        self.report.write_step(metrics)
+        self._gap_limit.check(metrics)
+        self._watchdog.check(metrics)
+        self._idle_steps.check(metrics, is_last=metrics["step"] == self.run.config.steps)
 
     def _starting_policy(self, chunks: list[Any]) -> Passes:
-        frozen = policies.frozen_policy(self.run, self.trainer.passes)
+        frozen = policies.frozen_policy(self.run.policy, self.trainer.passes)
         if self.run.own_checkpoint is None:
             policies.copy_weights(chunks, frozen.chunks)
         else:
             load_state(self.run.folder.starting_policy, frozen.chunks)
         return replace(frozen, replays_routing=False)  # the penalty covers changes of routing too
-
-    def _describe(self, outcomes: list[Outcome], kind: str) -> dict[str, Any]:
-        """Their metrics. Keeps a few transcripts for the step's report."""
-        step, count = self.progress.steps, self.run.config.tracking.transcripts
-        self._transcripts += transcripts(outcomes, count, self.run.task.tokenizer, step=step, kind=kind)
-        if reasons := [outcome.score.reason for outcome in outcomes if isinstance(outcome.score, Failure)]:
-            self.display.warn(
-                f"Step {step}: left out {len(reasons)} of {len(outcomes)} samples. {reasons[0]}"
-            )
-        return outcome_metrics(outcomes, "eval_" if kind == "evaluation" else "")
-
-    def _report(self, metrics: dict[str, Any], logs: list[Log]) -> None:
-        def write() -> None:
-            for log in logs:
-                log(metrics)
-            if self._transcripts:
-                append_lines(self.run.folder.transcripts, self._transcripts)
-
-        on_first_rank(write)
-        self._transcripts = []
-        if "eval_reward" in metrics:
-            self.display.say(
-                f"Step {metrics['step']}: reward {metrics['eval_reward']:.3f} on the held-out prompts."
-            )
-        self.display.status = f"reward {metrics['reward']:.3f}, logprob gap {metrics['logprob_gap']:.4f}"
-        if self.run.bitwise and metrics["quantization_gap"] not in (0, None):
-            raise RunError(
-                f"Step {metrics['step']}: bitwise is set, but on the same weights the trainer's logprobs "
-                f"differ from the sampler's, by {metrics['quantization_gap']:.3g} a token. Give both the "
-                "same kind of device and the same version of this package, or turn bitwise off."
-            )
-        if metrics["skipped_updates"]:
-            self.display.warn(
-                f"Step {metrics['step']}: the loss or gradient is not finite, so the update was skipped."
-            )
-        self._skipped_in_a_row = self._skipped_in_a_row + 1 if metrics["grad_norm"] is None else 0
-        if self._skipped_in_a_row >= self.run.config.optimizer.max_skipped_steps:
-            raise Diverged(
-                f"The loss or gradient was not finite for {self._skipped_in_a_row} steps in a row. Lower "
-                "optimizer.lr."
-            )
-
-    def _save(self, keep: int | None) -> None:
-        if not self.run.config.checkpoints.save:
-            return
-        folder, step, self._saving = self.run.folder, self.progress.steps, True
-        on_first_rank(folder.clear_staging)
-        save_state(folder.staging(), self.trainer.chunks, self.trainer.optimizer, step)
-
-        def commit() -> None:
-            write_record(folder.staging(), self.run.plan, asdict(self.progress))
-            folder.commit_checkpoint(step, keep, self.run.shapes.config)
-
-        on_first_rank(commit)
-        self._saved_steps, self._saving = step, False
-
-    def _summarize(self) -> None:
-        folder = self.run.folder
-        metrics = folder.read_metrics()
-        write_atomically(folder.plot, plot_metrics(metrics, self.run.plan.recipe.name))
-        if fifth := len(metrics) // 5:
-            first, last = (
-                sum(line["reward"] for line in part) / fifth for part in (metrics[:fifth], metrics[-fifth:])
-            )
-            self.display.say(
-                f"Mean reward: {first:.3f} over the first fifth of the steps, {last:.3f} over the last."
-            )
-        if not any(line["groups_with_signal"] for line in metrics):
-            self.display.warn(
-                "all samples of each prompt got the same reward, so there was nothing to learn "
-                f"from. {self.run.remedy_for_no_signal}"
-            )
-        self.display.say(f"Wrote {folder.metrics} and {folder.plot.name}.")
 
 
 def _peak_memory() -> int:

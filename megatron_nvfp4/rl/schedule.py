@@ -4,13 +4,12 @@ At a sync the sampler is given every batch that the bound on staleness allows, a
 them. So which weights sample which batch never depends on timing, and a run can be repeated.
 """
 
-import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
+from megatron_nvfp4.rl.clock import now
+from megatron_nvfp4.rl.colocation import Turns
 from megatron_nvfp4.rl.learner import policies
 from megatron_nvfp4.rl.learner.grpo import TrainingBatch
 from megatron_nvfp4.rl.learner.passes import Passes
@@ -29,17 +28,14 @@ class Schedule:
         prepare: Callable[[Rollouts], TrainingBatch],
         trainer: Passes,
         then: Passes | None,
+        turns: Turns,
     ) -> None:
         """`then` keeps the trainer's weights of the last sync, to tell staleness from quantization."""
         self._settings, self._steps, self._sync, self._queue = settings, steps, sync, queue
-        self._prepare, self._trainer, self._then = prepare, trainer, then
+        self._prepare, self._trainer, self._then, self._turns = prepare, trainer, then, turns
         self._ready: deque[TrainingBatch] = deque()
         self._synced: Weights | None = None
         self._sent: tuple[Weights, dict[str, Any]] | None = None
-
-    @property
-    def first_untrained_problem(self) -> int:
-        return self._ready[0].rollouts.first_problem if self._ready else self._queue.first_untaken_problem
 
     def current_weights(self, steps_done: int) -> Weights:
         """Gives them to the sampler ahead of time. If a sync is due next, this one stands for it."""
@@ -52,9 +48,12 @@ class Schedule:
         waited = self._queue.waited_seconds
         metrics = {"sync_bytes": 0, "sync_check": None, "sync_seconds": 0.0}
         if self._synced is None or steps_done - self._synced.steps >= self._settings.sync_interval:
-            metrics = self._sync_and_order(steps_done)
-        batch = self._ready.popleft() if self._ready else self._take(steps_done)
-        return batch, metrics | {"wait_seconds": self._queue.waited_seconds - waited}
+            self._synced, metrics = self._send(steps_done)
+        with self._turns.of_the_engines():
+            if self._synced.steps == steps_done:
+                self._order(self._synced)
+            batch = self._ready.popleft() if self._ready else self._take(steps_done)
+        return batch, metrics | self._turns.metrics() | {"wait_seconds": self._queue.waited_seconds - waited}
 
     def _send(self, steps_done: int) -> tuple[Weights, dict[str, Any]]:
         if self._sent is not None and self._sent[0].steps == steps_done:
@@ -66,26 +65,18 @@ class Schedule:
         metrics = {"sync_bytes": sent.bytes_sent, "sync_check": checks, "sync_seconds": now() - started}
         return Weights(sent.version, steps_done), metrics
 
-    def _sync_and_order(self, steps_done: int) -> dict[str, Any]:
-        self._synced, metrics = self._send(steps_done)
-        drawn = len(self._queue)
+    def _order(self, synced: Weights) -> None:
+        drawn, steps_done = len(self._queue), synced.steps
         wanted = min(self._settings.max_staleness + 1, self._steps - steps_done)
         for _ in range(max(wanted, 1) - drawn - len(self._ready)):
-            self._queue.order(self._synced)
+            self._queue.order(synced)
         if self._then is not None:
             # The sampler is at work again, and this is the last chance to score with the earlier weights.
             self._ready.extend(self._take(steps_done) for _ in range(drawn))
             policies.copy_weights(self._trainer.chunks, self._then.chunks)
-        return metrics
 
     def _take(self, steps_done: int) -> TrainingBatch:
         batch = self._prepare(self._queue.take())
         if self._then is not None and batch.rollouts.weights.steps < steps_done:
             self._then.record_logprobs(batch.updates, "then")
         return batch
-
-
-def now() -> float:
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return time.perf_counter()

@@ -4,13 +4,14 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import FrameType
+
+from megatron_nvfp4.tasks.fork_signals import NotInherited
 
 # Ctrl-C; Slurm's pre-emption and time limit; and the early warning that `sbatch --signal` can send.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 
-class StopRequest(threading.Event):
+class StopRequest(threading.Event, NotInherited):
     """Also the signals' handler. A second Ctrl-C stops at once.
 
     A second SIGTERM sets the events in `cancels`, which end the wait for samples or rewards.
@@ -21,7 +22,7 @@ class StopRequest(threading.Event):
         self.cancels: list[threading.Event] = []
         self._terminations = 0
 
-    def __call__(self, number: int, _: FrameType | None) -> None:
+    def __call__(self, number: int, frame: object) -> None:
         if number == signal.SIGINT and self.is_set():
             raise KeyboardInterrupt
         self._terminations += number == signal.SIGTERM

@@ -1,48 +1,97 @@
 """The `math` reward: Math-Verify on a response's final answer, with numbers compared at their own scale."""
 
 import re
+import threading
+from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
 
 from math_verify import parse, verify
 from math_verify.errors import TimeoutException
 from math_verify.utils import timeout
-from sympy import Expr, Float, Rational
+from sympy import Expr, Float, Rational, Set, Tuple
 
-_THINKING = re.compile(r"<(/?)think(?:ing)?>|\[(/?)THINK\]", re.IGNORECASE)
+from megatron_nvfp4.tasks.answer_parts import Parts, boxes, listed_items, split_parts
+from megatron_nvfp4.tasks.math_process import compare_in_helper
+from megatron_nvfp4.tasks.thoughts import after_thinking
+
 _ANSWER_LINE = re.compile(r"[#* ]*(?:final )?answer[* ]*:(.*\w.*)", re.IGNORECASE)
 _RESTATED_QUESTION = re.compile(r"answer (?:to|for) (?:(?!\\boxed|\. ).){1,200}? is\b", re.IGNORECASE)
 _EXPONENT_FORM = re.compile(r"(?<![\w.])([0-9]+\.?[0-9]*|\.[0-9]+)[eE][-+]?[0-9]{1,3}(?![\w^]|\.[0-9])")
 _DECIMALS, _SIGNIFICANT_DIGITS, _PRECISION = 6, 4, 15
 _MOST_ZEROS = 1000
+_GROUPED_DIGITS = re.compile(r"(?<![\d.^_])\d{1,3}(?:(?: |\\,)\d{3})+(?!\d)")
 
 
-def same_answer(response: str, label: str, truncated: bool = False) -> float:
-    answer = None if truncated else _after_thinking(response)
+def same_answer(response: str, label: str, truncated: bool = False, in_thought: bool = False) -> float:
+    answer = None if truncated else after_thinking(response, in_thought)
     if not answer or not answer.strip():
         return 0.0
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    return float((is_right if in_main_thread else compare_in_helper)(answer, label))
+
+
+def is_right(answer: str, label: str) -> bool:
+    """Only for the main thread."""
     if line := _ANSWER_LINE.fullmatch(answer.strip().rpartition("\n")[2]):  # as DAPO's prompts ask for
         stated = line[1].strip("*. ")
         is_bare_latex = re.search(r"[\\^]", stated) and not re.search(r"\$|\\boxed|\\[(\[]", stated)
         answer = f"${stated}$" if is_bare_latex or stated == label.strip() else line[0]
     answer = _RESTATED_QUESTION.sub("answer is", answer)  # or its first number would be taken
     if _is_echo(answer, label):
-        return 1.0
+        return True
+    wanted = split_parts(label)
+    if len(wanted.texts) < 2:
+        joined = wanted.texts[0] if wanted.texts and label.count("$") >= 4 else label  # as of `$x$ = $5$`
+        return not _lists_numbers(answer) and _is_equal(answer, joined)
+    if any(_has_parts(given, wanted) for given in _readings(answer)):
+        return True
+    # Math-Verify compares sets, in which it also knows forms such as \pm 2.
+    is_set = not wanted.ordered and len(set(wanted.texts)) == len(wanted.texts)
+    return is_set and _is_equal(answer, ", ".join(wanted.texts), sets_only=True)
+
+
+def _lists_numbers(answer: str) -> bool:
+    """Math-Verify would add up the numbers of `4 9`, and take the last of `4 \\\\ 9`."""
+    parts = split_parts(["", *boxes(answer)][-1]).texts
+    return len(set(parts)) > 1 and all(re.fullmatch(r"-?[\d.]+", part) for part in parts)
+
+
+def _readings(answer: str) -> Iterator[list[str]]:
+    """The ways to take the answer as several parts, each a text that Math-Verify finds a value in."""
+    boxed = list(boxes(answer))
+    if items := listed_items(answer):
+        yield [item if "$" in item or "boxed" in item or " " in item else f"${item}$" for item in items]
+    stated = re.split(r"(?i)answers?(?: is| are|[* ]*:)\**", answer)[-1]
+    for texts in (boxed[-1:], dict.fromkeys(boxed), boxed) if boxed else ([stated],):
+        yield [f"${part}$" for text in texts for part in split_parts(text).texts]
+    if boxed and re.fullmatch(r"[\d,]+", boxed[-1]):  # commas that could also group digits
+        yield [f"${part}$" for part in boxed[-1].split(",")]
+
+
+def _has_parts(given: list[str], wanted: Parts) -> bool:
+    if len(given) != len(wanted.texts):
+        return False
+    left = list(given)
+    for label in wanted.texts:
+        choices = left[:1] if wanted.ordered else left
+        match = next((part for part in choices if _is_echo(part, label) or _is_equal(part, label)), None)
+        if match is None:
+            return False
+        left.remove(match)
+    return True
+
+
+def _is_equal(answer: str, label: str, sets_only: bool = False) -> bool:
     label = _in_decimals(" ".join(label.split()))
     is_delimited = "$" in label.replace(r"\$", "")
     gold, given = parse(label if is_delimited else f"${label}$"), parse(_in_decimals(answer))
+    if sets_only and not (gold and isinstance(gold[0], Set | Tuple)):
+        return False
     try:
-        return float(_same_value(gold, given))
+        return _same_value(gold, given)
     except TimeoutException:
-        return 0.0
-
-
-def _after_thinking(response: str) -> str | None:
-    """None while a thought is open. A chat template may have opened the first in the prompt."""
-    markers = list(_THINKING.finditer(response))
-    if not markers:
-        return response
-    return response[markers[-1].end() :] if any(markers[-1].groups()) else None
+        return False
 
 
 def _is_echo(answer: str, label: str) -> bool:
@@ -53,7 +102,8 @@ def _is_echo(answer: str, label: str) -> bool:
 
 
 def _in_decimals(text: str) -> str:
-    """LaTeX would read the e of 2.5e-9 as Euler's number."""
+    """LaTeX would read the e of 2.5e-9 as Euler's number, and 1 000 as a product."""
+    text = _GROUPED_DIGITS.sub(lambda match: re.sub(r"\D", "", match[0]), text)
     return _EXPONENT_FORM.sub(lambda match: f"{Decimal(match[0]):f}", text)
 
 

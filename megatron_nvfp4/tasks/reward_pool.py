@@ -1,6 +1,6 @@
 """Scores responses in other processes, so that a reward which hangs or crashes can be ended.
 
-The trainer forks one foreman before it holds a model. The foreman forks the workers and replaces them. So
+Before it holds a model, the trainer forks a supervisor, which forks the workers and replaces them. So
 rewards need not be picklable, no worker keeps old pages of the weights, and none outlives a killed trainer.
 """
 
@@ -24,6 +24,7 @@ from pydantic import Field
 
 from megatron_nvfp4.errors import RunError, Stopped
 from megatron_nvfp4.files.settings import AnyCase, Section
+from megatron_nvfp4.tasks.fork_signals import NotInherited, hold_signals
 from megatron_nvfp4.tasks.rewards import Reward, Score
 
 _SECONDS_BETWEEN_POLLS = 0.1
@@ -44,6 +45,7 @@ class Answer:
     label: str
     row: dict[str, Any]
     truncated: bool
+    in_thought: bool = False
 
 
 @dataclass(frozen=True)
@@ -55,13 +57,15 @@ class RewardPool:
     def __init__(self, reward: Reward, settings: Scoring) -> None:
         self._reward, self._settings = reward, settings
         self.cancelled = threading.Event()
-        self._foreman = _Child(_Foreman(reward, settings).serve) if settings.workers else None
+        self._supervisor = _Child(_Supervisor(reward, settings).serve) if settings.workers else None
 
     def score(self, answers: list[Answer]) -> list[Score | Failure]:
         """Under `on_failure: stop`, the first failure is raised."""
-        results = self._score_here(answers) if self._foreman is None else self._ask(self._foreman, answers)
+        results = (
+            self._score_here(answers) if self._supervisor is None else self._ask(self._supervisor, answers)
+        )
         reasons = [result.reason for result in results if isinstance(result, Failure)]
-        if self._foreman is not None and any(map(_NO_CUDA_AFTER_FORK.search, reasons)):
+        if self._supervisor is not None and any(map(_NO_CUDA_AFTER_FORK.search, reasons)):
             _logger.warning("The reward uses the GPU, so it runs in the trainer's process from now on.")
             self.close()
             return self.score(answers)
@@ -73,18 +77,18 @@ class RewardPool:
         return results
 
     def close(self) -> None:
-        if self._foreman is not None:
+        if self._supervisor is not None:
             with suppress(OSError):
-                self._foreman.pipe.send(None)
-            self._foreman.reap()
-            self._foreman = None
+                self._supervisor.pipe.send(None)
+            self._supervisor.reap()
+            self._supervisor = None
 
-    def _ask(self, foreman: "_Child", answers: list[Answer]) -> list[Score | Failure]:
+    def _ask(self, supervisor: "_Child", answers: list[Answer]) -> list[Score | Failure]:
         try:
-            foreman.pipe.send(answers)
-            while not foreman.pipe.poll(_SECONDS_BETWEEN_POLLS):
+            supervisor.pipe.send(answers)
+            while not supervisor.pipe.poll(_SECONDS_BETWEEN_POLLS):
                 self._heed_cancellation()
-            return foreman.pipe.recv()
+            return supervisor.pipe.recv()
         except (EOFError, OSError):
             raise RunError("The process that runs the rewards was killed. Check the host's memory.") from None
 
@@ -108,16 +112,19 @@ class _Child:
     def __init__(self, work: Callable[[Connection], None]) -> None:
         self.pipe, theirs = Pipe()
         sys.stdout.flush()
+        mask = hold_signals()
         with warnings.catch_warnings(action="ignore"):  # of threads, none of which the child needs
             self.pid = os.fork()
         if self.pid:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             theirs.close()
             return
         try:
             os.setpgid(0, 0)
             self.pipe.close()
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):  # the step must be able to finish
-                signal.signal(number, lambda *_: None)
+                signal.signal(number, NotInherited())
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             work(theirs)
         finally:
             os._exit(0)
@@ -133,7 +140,7 @@ class _Child:
         return os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
 
 
-class _Foreman:
+class _Supervisor:
     def __init__(self, reward: Reward, settings: Scoring) -> None:
         self._reward, self._settings = reward, settings
         self._idle: list[_Child] = []
@@ -183,25 +190,27 @@ class _Foreman:
         self._idle.append(worker)
         return result
 
-    def _work(self, foreman: Connection) -> None:
+    def _work(self, supervisor: Connection) -> None:
         self._trainer.close()
         while True:
-            result = _score(self._reward, foreman.recv())
+            result = _score(self._reward, supervisor.recv())
             sys.stdout.flush()
-            foreman.send(result)
+            supervisor.send(result)
 
 
 class _Alarm(BaseException):
     """Passes a reward's own `except Exception`."""
 
 
-def _score_with_alarm(reward: Reward, answer: Answer, settings: Scoring) -> Score | Failure:
-    def ring(*_: object) -> None:
+class _RaiseAlarm(NotInherited):
+    def __call__(self, number: int, frame: object) -> None:
         raise _Alarm
 
+
+def _score_with_alarm(reward: Reward, answer: Answer, settings: Scoring) -> Score | Failure:
     if threading.current_thread() is not threading.main_thread():
         return _score(reward, answer)
-    earlier = signal.signal(signal.SIGALRM, ring)
+    earlier = signal.signal(signal.SIGALRM, _RaiseAlarm())
     try:
         signal.setitimer(signal.ITIMER_REAL, settings.timeout_seconds)
         return _score(reward, answer)
@@ -213,11 +222,20 @@ def _score_with_alarm(reward: Reward, answer: Answer, settings: Scoring) -> Scor
 
 
 def _score(reward: Reward, answer: Answer) -> Score | Failure:
+    extras: dict[str, Any] = {
+        "row": answer.row,
+        "truncated": answer.truncated,
+        "in_thought": answer.in_thought,
+    }
+    process = os.getpid()
     try:
-        return reward.score(answer.response, answer.label, row=answer.row, truncated=answer.truncated)
+        return reward.score(answer.response, answer.label, **extras)
     except RunError as error:
         return Failure(str(error))
     except (Exception, SystemExit) as error:
+        if os.getpid() != process:  # the reward forked, and its child must not go on as a second worker
+            code = error.code if isinstance(error, SystemExit) else 1
+            os._exit(code if isinstance(code, int) else code is not None)
         frame = traceback.extract_tb(error.__traceback__)[-1]
         return _failure(reward, answer, f"raised {error!r:.300} at {frame.filename}:{frame.lineno}")
 

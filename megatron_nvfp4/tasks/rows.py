@@ -1,21 +1,28 @@
-"""The rows of a JSONL file, a Parquet file or a Hugging Face data set, each with its place for messages."""
+"""The rows of a file of prompts or of a data set, each with its place for messages."""
 
+import bz2
+import csv
+import gzip
+import io
 import json
+import lzma
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from megatron_nvfp4.errors import InputError, suggest
+from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.files.hub import HUB_PREFIX, hub_data_set, prompts_file
 from megatron_nvfp4.files.text import read_text
+from megatron_nvfp4.tasks.data_sets import open_split
+from megatron_nvfp4.tasks.tables import Rows, Size, parquet_rows, parquet_size, table_rows
 
 MAX_BYTES = 2**30
-MAX_UNPACKED_BYTES = 4 * 2**30
-MAX_ROWS = 5_000_000
 EXAMPLE = 'Each row is one object, such as {"prompt": "What is 2 + 3?", "label": "5"}.'
 
-Rows = Iterator[tuple[str, dict[str, Any]]]
+_ARROW = b"ARROW1", b"\xff\xff\xff\xff"
+_NOT_BLANK = re.compile(r"\S")
 
 
 class WrittenFloat(float):
@@ -27,93 +34,121 @@ class WrittenFloat(float):
 
 def read_rows(source: str, subset: str | None, splits: Sequence[str]) -> Rows:
     """Of a data set, the first of `splits` that it has; with several to choose from, else its only one."""
-    name = hub_data_set(source)
-    if name or Path(source).expanduser().is_dir():
-        return _data_set_rows(source, name, subset, splits)
+    if hub_data_set(source) or Path(source).expanduser().is_dir():
+        name, split = open_split(source, subset, splits)
+        return _file_rows(name, split) if isinstance(split, list) else table_rows(name, split)
     path = prompts_file(source)
     if not path.exists() and not path.suffix and source.count("/") == 1:
         raise InputError(f"There is no file {path}. For a data set on the hub, write {HUB_PREFIX}{source}.")
-    if path.is_file() and path.stat().st_size > MAX_BYTES:
-        raise InputError(f"{path} is larger than the limit of 1 GiB. Use a part of it.")
-    return _parquet_rows(path) if _is_parquet(path) else _json_rows(path)
+    return _file_rows(str(path), [path])
 
 
-def _is_parquet(path: Path) -> bool:
-    try:
-        if not path.is_file():  # a pipe can be read only once
-            return False
-        with path.open("rb") as file:
-            start = file.read(4)
-    except OSError:
-        return False
-    return start == b"PAR1" or (path.suffix.lower() == ".parquet" and not start.startswith(b"{"))
+def _file_rows(source: str, paths: list[Path]) -> Rows:
+    """All files are measured before the first row is parsed."""
+    size, texts = Size(source), {}
+    for path in paths:
+        if path.is_file() and path.stat().st_size > MAX_BYTES:
+            raise InputError(f"{path} is larger than the limit of 1 GiB. Use a part of it.")
+        if _is_parquet(path, start := _first_bytes(path)):
+            parquet_size(path, size)
+        elif start.startswith(b"PK\x03\x04"):
+            raise InputError(
+                f"{path} is a compressed ZIP archive or a spreadsheet. Unpack it, or save it as CSV."
+            )
+        elif start.startswith(_ARROW):
+            raise InputError(f"{path} is an Arrow file. Name its data set's folder, or save it as Parquet.")
+        else:
+            opener = next((opener for magic, opener in _OPENERS.items() if start.startswith(magic)), open)
+            texts[path] = text = read_text(path, MAX_BYTES, opener)
+            size.add(0 if _is_csv(path) else text.count("}\n{"), len(text))
+    for path in paths:
+        if path not in texts:
+            yield from parquet_rows(path)
+        else:
+            yield from (_csv_rows if _is_csv(path) else _json_rows)(path, texts.pop(path))
 
 
-def _json_rows(path: Path) -> Rows:
-    text = read_text(path, MAX_BYTES)
-    if re.match(r"\s*\[\s*\{", text):
-        raise InputError(
-            f"{path} is one JSON array, and each row needs a line of its own. Convert it with: jq -c '.[]'"
-        )
-    # Not splitlines(): JSON strings may hold the other characters that it breaks at.
-    for number, line in enumerate(text.split("\n"), start=1):
-        if not line.strip():
-            continue
+def _open_zstd(path: Path, mode: str) -> Any:
+    from pyarrow import input_stream
+
+    return input_stream(path, "zstd")
+
+
+_OPENERS: dict[bytes, Callable[..., Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh": bz2.open,
+    b"\xfd7zXZ": lzma.open,
+    b"\x28\xb5\x2f\xfd": _open_zstd,
+}
+
+
+def _first_bytes(path: Path) -> bytes:
+    with suppress(OSError):
+        if path.is_file():  # a pipe can be read only once
+            with path.open("rb") as file:
+                return file.read(8)
+    return b"{"
+
+
+def _is_csv(path: Path) -> bool:
+    return re.search(r"\.[ct]sv(\.(gz|bz2|xz|zst))?$", path.name.lower()) is not None
+
+
+def _is_parquet(path: Path, start: bytes) -> bool:
+    return start.startswith(b"PAR1") or (path.suffix.lower() == ".parquet" and not start.startswith(b"{"))
+
+
+def _json_rows(path: Path, text: str) -> Rows:
+    for line, value in _json_values(path, text):
+        if isinstance(value, dict):
+            yield f"{path}:{line}", value
+        elif isinstance(value, list) and all(isinstance(row, dict) for row in value):
+            yield from ((f"{path}:{line}, row {number}", row) for number, row in enumerate(value, start=1))
+        else:
+            raise InputError(f"{path}:{line}: this line is not a JSON object. {EXAMPLE}")
+
+
+def _json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
+    """Each with the line that it starts on. It may go on over several."""
+    decoder = json.JSONDecoder(parse_float=WrittenFloat, parse_int=_integer, object_pairs_hook=_object)
+    line, start, end = 1, 0, 0
+    while found := _NOT_BLANK.search(text, end):
+        line, start = line + text.count("\n", start, found.start()), found.start()
         try:
-            row = json.loads(line, parse_float=WrittenFloat, parse_int=_integer)
-        except (json.JSONDecodeError, RecursionError) as error:
-            cause = getattr(error, "msg", "too deep")
-            raise InputError(f"{path}:{number}: this line is not valid JSON ({cause}). {EXAMPLE}") from None
-        if not isinstance(row, dict):
-            raise InputError(f"{path}:{number}: this line is not a JSON object. {EXAMPLE}")
-        yield f"{path}:{number}", row
+            value, end = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            cause = "too deep" if isinstance(error, RecursionError) else error
+            raise InputError(f"{path}:{line}: this line is not valid JSON ({cause}). {EXAMPLE}") from None
+        yield line, value
 
 
 def _integer(text: str) -> int | str:
     return int(text) if len(text) < 4000 else text  # Python refuses to convert longer ones
 
 
-def _parquet_rows(path: Path) -> Rows:
-    from pyarrow import ArrowException, parquet
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        for key in (key for key, value in pairs if value is not found[key] and value != found[key]):
+            raise ValueError(f"the key {key!r} has two values")
+    return found
 
+
+def _csv_rows(path: Path, text: str) -> Rows:
+    """Every cell stays text."""
+    csv.field_size_limit(MAX_BYTES)
+    delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    records = (cells for cells in reader if "".join(cells).strip())
     try:
-        with parquet.ParquetFile(path) as file:
-            groups = map(file.metadata.row_group, range(file.num_row_groups))
-            _require_size(str(path), file.metadata.num_rows, sum(group.total_byte_size for group in groups))
-            yield from _numbered(str(path), file.iter_batches(1024))
-    except (ArrowException, OSError, UnicodeDecodeError) as error:
+        columns = [name.strip() for name in next(records, [])]
+        if len(set(filter(None, columns))) < len(list(filter(None, columns))):
+            raise csv.Error("two columns have the same name")
+        for cells in records:
+            if len(cells) != len(columns):
+                raise csv.Error(f"it has {len(cells)} cells, and the first line names {len(columns)} columns")
+            yield f"{path}:{reader.line_num}", dict(zip(columns, cells, strict=True))
+    except csv.Error as error:
         raise InputError(
-            f"{path} is no readable Parquet file: {error}\nDownload or write it again."
+            f"{path}:{reader.line_num}: this line is not valid CSV: {error}. Start with the columns' names, "
+            "and quote each cell that holds the separator."
         ) from None
-
-
-def _data_set_rows(source: str, name: str | None, subset: str | None, splits: Sequence[str]) -> Rows:
-    import datasets
-
-    folder = Path(source).expanduser()
-    try:
-        if not name and any((folder / mark).exists() for mark in ("state.json", "dataset_dict.json")):
-            found = datasets.load_from_disk(str(folder))
-        else:
-            found = datasets.load_dataset(name or str(folder.resolve()), subset)
-    except Exception as error:  # it passes on the exceptions of many libraries
-        reason = " ".join(str(error.__cause__ or error).split())[:400]
-        raise InputError(f"Cannot load the data set {source}: {reason}\nCheck its name and subset.") from None
-    if isinstance(found, dict):
-        only = list(found) if len(found) == 1 and len(splits) > 1 else []
-        split = next((split for split in (*splits, *only) if split in found), None)
-        if split is None:
-            raise InputError(f"{source} has no split '{splits[0]}'. {suggest(splits[0], map(str, found))}")
-        source, found = f"{source} ({split})", found[split]
-    _require_size(source, len(found), found.data.nbytes)
-    return _numbered(source, found.with_format("arrow").iter(1024))
-
-
-def _require_size(source: str, rows: int, size: int) -> None:
-    if rows > MAX_ROWS or size > MAX_UNPACKED_BYTES:
-        raise InputError(f"{source} passes the limit of {MAX_ROWS:,} rows or 4 GiB. Use a part of it.")
-
-
-def _numbered(source: str, batches: Iterable[Any]) -> Rows:
-    rows = (row for batch in batches for row in batch.to_pylist())
-    return ((f"{source}, row {number}", row) for number, row in enumerate(rows, start=1))

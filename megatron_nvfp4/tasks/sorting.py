@@ -31,7 +31,7 @@ class SortingTask:
             raise InputError(
                 f"The sorting task needs a vocabulary of {ord('>') + 1}; this model has {vocab_size}."
             )
-        self._settings, self._seed, self.longest = settings, seed, settings.digits + 1
+        self.settings, self._seed, self.longest = settings, seed, settings.digits + 1
 
     def problem(self, number: int) -> Problem:
         return self._draw(random.Random(f"problem {self._seed} {number}"))
@@ -41,12 +41,12 @@ class SortingTask:
         generator = random.Random(f"demonstration {self._seed} {number}")
         problem = self._draw(generator)
         answer = "".join(
-            str(generator.randrange(10)) if generator.random() < self._settings.warmup_noise else digit
+            str(generator.randrange(10)) if generator.random() < self.settings.warmup_noise else digit
             for digit in problem.label
         )
         return problem.tokens, [*answer.encode(), *self.tokenizer.stop_tokens]
 
     def _draw(self, generator: random.Random) -> Problem:
-        digits = "".join(generator.choices("0123456789", k=self._settings.digits))
+        digits = "".join(generator.choices("0123456789", k=self.settings.digits))
         prompt, label = f"{digits}>", "".join(sorted(digits))
         return Problem(list(prompt.encode()), label, {"prompt": prompt, "label": label})

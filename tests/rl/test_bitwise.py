@@ -40,14 +40,25 @@ def assert_exact(metrics):
     [
         ("qwen2_moe", "nvfp4-rl"),
         pytest.param("qwen3_moe", "nvfp4-rl", marks=long),
+        pytest.param("qwen3_moe", "nvfp4-rl-kv4", marks=long),
+        pytest.param("glm4_moe", "nvfp4-rl-kv8", marks=long),
         pytest.param("granitemoe", "nvfp4-rl", marks=long),
         pytest.param("qwen3_moe", "nvfp4-w4a16", marks=long),
         pytest.param("qwen2_moe", "mxfp8", marks=long),
         pytest.param("granitemoe", "bf16", marks=long),
+        pytest.param("mixtral", "nvfp4-rl", marks=long),
+        pytest.param("glm4_moe", "nvfp4-rl", marks=long),
+        pytest.param("deepseek_v2", "mxfp8", marks=long),
+        pytest.param("deepseek_v3", "nvfp4-rl", marks=long),
     ],
 )
 def test_no_token_differs(tmp_path, family, recipe):
     assert_exact(train(tmp_path / "run", *settings(tmp_path, family, f"recipe={recipe}")))
+
+
+@long
+def test_kimi_is_read_as_deepseek(tmp_path):
+    assert_exact(train(tmp_path / "run", *settings(tmp_path, "deepseek_v3", model_type="kimi_k2")))
 
 
 @long
@@ -61,9 +72,16 @@ def test_with_replay_recomputation_several_updates_and_stale_batches(tmp_path):
 
 
 @long
-@pytest.mark.parametrize("layout", [[], ["parallel.expert=2"], ["parallel.pipeline=2"]], ids=str)
-def test_under_data_expert_and_pipeline_parallelism(tmp_path, layout):
-    assert_exact(run_on_ranks(2, train, tmp_path / "run", *settings(tmp_path, "qwen2_moe", *layout))[0])
+@pytest.mark.parametrize("layout", ["data", "expert", "pipeline", "tensor", "context"])
+def test_on_two_ranks(tmp_path, layout):
+    more = [] if layout == "data" else [f"parallel.{layout}=2"]
+    assert_exact(run_on_ranks(2, train, tmp_path / "run", *settings(tmp_path, "qwen2_moe", *more))[0])
+
+
+@long
+def test_a_quantized_cache_over_context_ranks(tmp_path):
+    more = "recipe=nvfp4-rl-kv4", "parallel.context=2", "recompute=true"
+    assert_exact(run_on_ranks(2, train, tmp_path / "run", *settings(tmp_path, "qwen2_moe", *more))[0])
 
 
 @pytest.mark.long
@@ -82,7 +100,6 @@ def test_one_more_rounding_in_the_sampler_brings_the_gap_back_and_stops_the_run(
     [
         ("recipe=nvfp4-rl-no-per-token", "per-tensor activation scales"),
         ("backend=te", "the te back end"),
-        ("parallel.tensor=2", "parallel.tensor"),
         ("parallel.expert_tensor=2", "parallel.expert_tensor"),
         ("bitwise=maybe", "Choose from: true, false, auto"),
     ],
@@ -93,8 +110,8 @@ def test_what_cannot_be_equal_is_refused_before_any_model_is_built(tmp_path, mon
         prepare(tmp_path, "bitwise=true", setting)
 
 
-@pytest.mark.parametrize("name", ["tiny", "qwen3-width", "granite-cpu"])
-def test_shipped_configs_with_the_built_in_sampler_choose_for_themselves(name):
+@pytest.mark.parametrize("name", ["tiny", "granite-cpu", "qwen3-30b-a3b-h100"])
+def test_auto_is_the_default(name):
     assert load_run_config(name).bitwise == "auto"
 
 
@@ -103,9 +120,7 @@ def test_shipped_configs_with_the_built_in_sampler_choose_for_themselves(name):
     [
         ("recipe=nvfp4-rl-no-per-token", "per-tensor activation scales"),
         ("backend=te", "the te back end"),
-        ("parallel.tensor=2", "parallel.tensor"),
-        ("parallel.context=2", "parallel.context"),
-        ("engine.kind=sglang engine.urls=[http://127.0.0.1:1]", "only with bitwise=true"),
+        ("parallel.expert_tensor=2", "parallel.expert_tensor"),
     ],
 )
 def test_auto_is_off_for_a_setting_that_is_not_covered(tmp_path, monkeypatch, settings, reason):
@@ -117,8 +132,12 @@ def test_auto_is_off_for_a_setting_that_is_not_covered(tmp_path, monkeypatch, se
 @pytest.mark.parametrize(
     ("family", "changes", "reason"),
     [
-        ("mixtral", {}, "this model is mixtral"),
-        ("qwen3_moe", {"rope_parameters": {"rope_type": "linear", "factor": 2.0}}, "scaled rotary"),
+        ("qwen3_next", {}, "the family qwen3_next"),
+        (
+            "qwen3_moe",
+            {"rope_parameters": {"rope_type": "proportional", "factor": 2.0}},
+            "rotary",
+        ),
     ],
 )
 def test_auto_is_off_for_a_model_that_is_not_covered(tmp_path, family, changes, reason):
@@ -134,13 +153,17 @@ def test_auto_leaves_blackwell_its_te_back_end(tmp_path, monkeypatch):
 
 @long
 @pytest.mark.parametrize("first", ["AUTO", "false"])
-def test_auto_resumes_a_run_as_it_began_and_in_any_layout(tmp_path, monkeypatch, first):
+def test_auto_resumes_a_run_as_it_began(tmp_path, monkeypatch, first):
     train(tmp_path, f"bitwise={first}", "steps=1")
     metrics = train(tmp_path, "bitwise=auto", "rollout.max_new_tokens=16", resume=True)
     assert (metrics[1]["logprob_gap"] == 0) == (first == "AUTO")
     monkeypatch.setenv("WORLD_SIZE", "2")
     stored = load_run_config(tmp_path / "run.yaml", ["parallel.tensor=2"])
-    assert not prepare_run(stored, tmp_path, resume=True).bitwise
+    assert prepare_run(stored, tmp_path, resume=True).bitwise == (first == "AUTO")
+    if first == "AUTO":
+        stored = load_run_config(tmp_path / "run.yaml", ["parallel.expert_tensor=2"])
+        with pytest.raises(InputError, match=r"saved in bitwise mode.*bitwise=false"):
+            prepare_run(stored, tmp_path, resume=True)
 
 
 @long

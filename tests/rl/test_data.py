@@ -11,11 +11,15 @@ from megatron_nvfp4.rl.setup.config import load_run_config
 from megatron_nvfp4.tasks.problems import PromptsTask
 from megatron_nvfp4.tasks.prompts import Data, read_prompts
 from megatron_nvfp4.tasks.tokenizers import ByteTokenizer, ModelTokenizer
-from tests.support.data import dapo_rows, write_parquet
+from tests.support.data import dapo_rows, save_letter_tokenizer, write_parquet
 
 TOOLS = [{"name": "add", "parameters": {"most": 2}}, {"name": "now"}]
 CALL = {"role": "assistant", "content": None, "tool_calls": [{"name": "add", "arguments": {"a": 1}}]}
-WITH_TOOLS = {"prompt": [{"role": "user", "content": "Go"}, CALL], "label": "1", "tools": TOOLS}
+WITH_TOOLS = {
+    "prompt": [{"role": "user", "content": "Go"}, CALL, {"role": "tool", "content": "2"}],
+    "label": "1",
+    "tools": TOOLS,
+}
 TEMPLATE = (
     "{{ tools | tojson }}{% for m in messages %}{{ m.content }}"
     "{% if m.tool_calls %}{{ m.tool_calls | tojson }}{% endif %}{% endfor %}"
@@ -96,27 +100,19 @@ def test_long_prompts_are_refused_or_left_out(tmp_path, caplog):
 
 
 def tokenizer_with(folder, template, **options):
-    from tokenizers import Tokenizer, decoders, models
-    from transformers import PreTrainedTokenizerFast
-
-    letters = Tokenizer(models.BPE({chr(number): number for number in range(128)}, []))
-    letters.decoder = decoders.Fuse()
-    letters.add_special_tokens(["<end>", "<think>"])
-    saved = PreTrainedTokenizerFast(tokenizer_object=letters, eos_token="<end>", chat_template=template)
-    saved.save_pretrained(folder)
-    return ModelTokenizer(folder, {}, True, options)
+    return ModelTokenizer(save_letter_tokenizer(folder, template), (), True, options)
 
 
 def test_tools_calls_and_options_reach_the_template(tmp_path):
     tokenizer = tokenizer_with(tmp_path, TEMPLATE, enable_thinking=True)
-    expected = f"{json.dumps(TOOLS)}Go{json.dumps(CALL['tool_calls'])}<think>"
+    expected = f"{json.dumps(TOOLS)}Go{json.dumps(CALL['tool_calls'])}2<think>"
     as_text = WITH_TOOLS | {"tools": json.dumps(TOOLS)}
     for path in (write_parquet(tmp_path / "a", [WITH_TOOLS]), write_jsonl(tmp_path / "b", [as_text])):
-        tokens = tokenizer.encode(read_prompts(path)[0])
+        tokens = tokenizer.encode(read_prompts(path)[0]).tokens
         assert tokenizer.decode([*tokens, *tokenizer.stop_tokens]) == expected
     row = WITH_TOOLS | {"chat_template_kwargs": {"enable_thinking": False}}
     assert "<think>" not in tokenizer.spell(
-        tokenizer.encode(*read_prompts(write_jsonl(tmp_path / "c", [row])))
+        tokenizer.encode(*read_prompts(write_jsonl(tmp_path / "c", [row]))).tokens
     )
 
 

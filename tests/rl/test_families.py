@@ -95,7 +95,10 @@ def test_router_biases_outlast_the_warm_up(tmp_path):
     run = prepare(tmp_path / "run", f"model={model}", "sorting.warmup_steps=1", "sorting.warmup_batch_size=2")
     with megatron_ranks(run.config.parallel, 0):
         policies.fill_starting_weights(
-            chunks := policies.unfilled_policy(run, True), run, Display(shown=False)
+            chunks := policies.unfilled_policy(run.policy, True),
+            run.policy,
+            run.starting_weights,
+            Display(shown=False),
         )
     stored = tensors_in(model)["model.layers.1.mlp.gate.e_score_correction_bias"]
     assert stored.any() and router_corrections(chunks)[0].equal(stored.float())
@@ -123,3 +126,11 @@ def test_what_would_compute_another_model_is_refused(
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(InputError, match=message):
         prepare(tmp_path / "run", f"model={tmp_path / 'config.json'}", *settings)
+
+
+def test_a_shared_expert_of_width_zero_trains_or_is_named(tmp_path):
+    model = save_hugging_face_model(tmp_path / "model", "deepseek_v3", vocab_size=256, n_shared_experts=0)
+    [line] = train(tmp_path / "run", f"model={model}", "recipe=bf16", "steps=1", "checkpoints.save=false")
+    assert line["grad_norm"] > 0 and line["logprob_gap"] < 0.05
+    with pytest.raises(InputError, match="shared_expert_intermediate_size of 0"):
+        prepare(tmp_path / "other", "model_overrides.shared_expert_intermediate_size=0")

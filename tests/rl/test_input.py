@@ -68,11 +68,6 @@ def test_a_malformed_line_is_named(tmp_path, line, cause):
         prompts_in(tmp_path, f"{LINE}\n\n{line}\n")
 
 
-def test_a_json_array_is_named_as_such(tmp_path):
-    with pytest.raises(InputError, match="is one JSON array"):
-        prompts_in(tmp_path, f"[\n  {LINE}\n]")
-
-
 def test_each_pass_has_every_prompt_once_in_a_new_order(tmp_path):
     prompts = prompts_in(tmp_path, "\n".join(json.dumps({"prompt": "p", "label": n}) for n in range(20)))
     task = PromptsTask(prompts, ByteTokenizer(), seed=0, max_tokens=9, vocab_size=256)

@@ -27,8 +27,8 @@ PAIRS = [
 
 
 def trainer_of(run):
-    chunks = policies.unfilled_policy(run, quiet=True)
-    policies.fill_starting_weights(chunks, run, Display(shown=False))
+    chunks = policies.unfilled_policy(run.policy, quiet=True)
+    policies.fill_starting_weights(chunks, run.policy, run.starting_weights, Display(shown=False))
     return Trainer(chunks, run.config.optimizer, run.architecture.vocab_size, TEMPERATURE)
 
 

@@ -10,6 +10,7 @@ from transformers import AutoConfig
 from megatron_nvfp4 import apply_recipe
 from megatron_nvfp4.engines.builtin import InProcessEngine
 from megatron_nvfp4.models import describe_model
+from megatron_nvfp4.numerics.bitwise.attention import WholeSequences
 from megatron_nvfp4.rl.setup.config import load_run_config
 from megatron_nvfp4.sampler.engine import BuiltInSampler
 from megatron_nvfp4.sampler.types import Request, SamplingParams
@@ -84,3 +85,17 @@ def test_a_context_rank_s_late_queries_see_all_earlier_keys():
     torch.testing.assert_close(
         attention._attend(query[64:], key, value), attention(query, key, value)[64:], atol=0.02, rtol=0.02
     )
+
+
+@pytest.mark.parametrize("attend", ["trainer", "bitwise gradient"])
+def test_attention_stays_away_from_cudnn_which_plans_anew_for_each_length(attend):
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    tensors = [torch.randn(96, heads, 128, device="cuda").bfloat16().requires_grad_() for heads in (8, 2, 2)]
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        if attend == "trainer":
+            out = CausalAttention(SimpleNamespace(context_parallel_size=1))(*(t[:, None] for t in tensors))
+        else:
+            out = WholeSequences((40, 56)).attend(*tensors, 0.1)
+        out.sum().backward()
+    names = " ".join(event.name for event in profile.events())
+    assert "flash_attention_backward" in names and "cudnn" not in names

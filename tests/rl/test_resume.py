@@ -6,6 +6,7 @@ import resource
 import shutil
 import signal
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -137,7 +138,7 @@ def test_the_whole_state_passes_through_another_layout(tmp_path, optimizer):
     run_on_ranks(2, resume, tmp_path, optimizer, "steps=2")
     other = ("parallel.tensor=2", "parallel.expert=2", "parallel.pipeline=2", "parallel.virtual_stages=2")
     idle = ("steps=3", "optimizer.lr=0", "reward=exact", "objective.kl_coefficient=0")
-    metrics = run_on_ranks(4, resume, tmp_path, optimizer, *other, *idle)[0]
+    metrics = run_on_ranks(4, partial(resume, changes=["reward"]), tmp_path, optimizer, *other, *idle)[0]
     assert [line["step"] for line in metrics] == [1, 2, 3]
     before, after = final(tmp_path, 2), final(tmp_path, 3)
     decay = {"exp_avg": 0.9, "exp_avg_sq": 0.98}
@@ -170,7 +171,7 @@ def test_another_recipe_needs_the_flag(tmp_path):
         resume(tmp_path / "run", "model_overrides.rope_theta=500")
     with pytest.raises(InputError, match="started with seed=0"):
         resume(tmp_path / "run", "seed=1")
-    resume(tmp_path / "run", "steps=3", "recipe=mxfp8", change_recipe=True)
+    resume(tmp_path / "run", "steps=3", "recipe=mxfp8", changes=["recipe"])
     assert read_record(tmp_path / "run" / "checkpoints" / "iter_0000003").recipe.name == "mxfp8"
 
 

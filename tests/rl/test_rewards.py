@@ -1,12 +1,15 @@
 """Rewards: what they are given, what `math` pays for, and what happens when one fails."""
 
+import asyncio
 import functools
+import multiprocessing
 import os
 import signal
 import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
@@ -15,6 +18,7 @@ import pytest
 from megatron_nvfp4 import InputError, RunError
 from megatron_nvfp4.errors import Stopped
 from megatron_nvfp4.rl import find_reward
+from megatron_nvfp4.rl.stop_signals import deferred_stop
 from megatron_nvfp4.tasks.reward_pool import Answer, Failure, RewardPool, Scoring
 from megatron_nvfp4.tasks.rewards import Reward, Score
 from tests.support.waiting import wait_until
@@ -59,6 +63,58 @@ def test_math_pays_for_the_final_answer_by_its_value(response, label, score):
     assert find_reward("math")(response, label) == score
 
 
+@pytest.mark.parametrize(
+    ("label", "right", "wrong"),
+    [
+        (
+            "$3$, $5$ and $8$",
+            [r"\boxed{8, 3, 5}", r"\boxed{3}, \boxed{5} and \boxed{8}"],
+            [r"\boxed{8}", r"\boxed{3, 5, 8, 9}"],
+        ),
+        (r"\(1/2\) or \(6\)", [r"\boxed{0.5; 6}", "Answer: 6 or 0.5"], [r"\boxed{6}", "Answer: 0.5"]),
+        ("$-4$; $4$", [r"\boxed{\pm 4}"], [r"\boxed{4}"]),
+        ("6; 6", [r"\boxed{6, 6}"], [r"\boxed{6}", r"\boxed{12}"]),
+        (
+            "(i) 3 (ii) 8",
+            [r"(i) is 3, and (ii) is \boxed{8}.", r"\boxed{3, 8}"],
+            [r"\boxed{8, 3}", r"\boxed{8}", r"\boxed{11}"],
+        ),
+        ("1. $x^2$\n2. $8$", [r"First \boxed{x \cdot x}. Then, after all that, \boxed{8}"], [r"\boxed{8}"]),
+        ("3\n-8", [r"\boxed{3 \\ -8}"], [r"\boxed{-5}", r"\boxed{-8}"]),
+        (r"2, $\sqrt{3}$", [r"\boxed{\sqrt{3}, 2}"], [r"\boxed{\sqrt{3}}"]),
+        ("100, 200", [r"\boxed{100,200}"], [r"\boxed{200}"]),
+        ("$x=1$, $y=6$", [r"\boxed{x = 1, y = 6}"], [r"\boxed{y=6}", r"\boxed{x=6, y=1}"]),
+        ("Part 1: 3. Part 2: 8", [r"\boxed{3, 8}"], [r"\boxed{8}"]),
+        ("3 | 8", [r"\boxed{3, 8}"], [r"\boxed{8}"]),
+        ("(1)3\uff1b(2)8", [r"\boxed{3, 8}"], [r"\boxed{8}"]),
+        # These have one part.
+        (r"\frac 1 2", [r"\boxed{0.5}"], [r"\boxed{2}"]),
+        ("$2^n$ for all $n$", [r"\boxed{2^{n}}"], [r"\boxed{n}"]),
+        ("11", [r"\boxed{11}."], [r"\boxed{3 8}", r"\boxed{3 \\ 11}"]),
+        ("$y$ = $5$", [r"\boxed{5}"], [r"\boxed{6}"]),
+        (r"$5$ $\mathrm{cm}$", [r"\boxed{5}"], [r"\boxed{6}"]),
+        ("12 000", [r"\boxed{12,000}"], [r"\boxed{0}"]),
+        ("(1, 2]", [r"\boxed{(1,2]}"], [r"\boxed{2}"]),
+        ("x +\n1", [r"\boxed{1 + x}"], [r"\boxed{1}"]),
+        ("f(a) + f(b) - 1", [r"\boxed{f(b) + f(a) - 1}"], [r"\boxed{-1}"]),
+    ],
+)
+def test_math_pays_only_for_every_part(label, right, wrong):
+    reward = find_reward("math")
+    assert [response for response in right + wrong if reward(response, label)] == right
+
+
+@pytest.mark.parametrize("name", ["math", "exact"])
+def test_a_thought_that_the_prompt_opened_must_be_closed(name):
+    scores = [find_reward(name)(response, "8", in_thought=True) for response in ("8", "7?</think>\n8")]
+    assert scores == [0, 1]
+
+
+def test_math_scores_the_same_in_other_threads():
+    with ThreadPoolExecutor(1) as pool:
+        assert list(pool.map(find_reward("math"), [r"\boxed{2/8}", r"\boxed{0.3}"], ["0.25"] * 2)) == [1, 0]
+
+
 def test_math_pays_nothing_for_a_response_that_was_cut_off():
     assert find_reward("math")(r"\boxed{8}", "8", truncated=True) == 0
 
@@ -77,6 +133,8 @@ def passing_on(function):
         (lambda response, label, *, truncated=False: truncated, Score(1)),
         (lambda response, label, **more: len(more), Score(2)),
         (lambda *_: {"right": 1, "short": 0.5}, Score(1.5, {"right": 1, "short": 0.5})),
+        (lambda *_: {"right": 1, "why": "Sound."}, Score(1, {"right": 1}, {"why": "Sound."})),
+        (lambda *_: asyncio.sleep(0, 7), Score(7)),
         (lambda *_: {"score": -1, "acc": False}, Score(-1, {"acc": 0})),
     ],
 )
@@ -98,6 +156,15 @@ def obey(response, label):
             time.sleep(600)
         case "crash":
             os.kill(os.getpid(), signal.SIGKILL)
+        case "terminate":
+            child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,))
+            child.start()
+            child.terminate()
+            child.join()
+            return child.exitcode
+        case "fork":
+            child = os.fork() or sys.exit(3)
+            return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         case "nan":
             return float("nan")
         case "meet":  # returns only if another call runs at the same time
@@ -113,6 +180,25 @@ def scored(*responses, label="x", **settings):
 
 def test_rewards_run_side_by_side(tmp_path):
     assert scored("meet", "meet", "a", label=str(tmp_path), workers=2) == [Score(4), Score(4), Score(1)]
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_reward_can_start_and_end_processes(workers):
+    with deferred_stop() as stop_requested:
+        assert scored("terminate", "fork", workers=workers) == [Score(-signal.SIGTERM), Score(3)]
+    assert not stop_requested.is_set()
+
+
+def test_an_async_reward_keeps_its_event_loop():
+    loops = set()
+
+    async def count_loops(response, label):
+        loops.add(asyncio.get_running_loop())
+        return len(loops)
+
+    with closing(RewardPool(Reward("judge", count_loops), Scoring(workers=1))) as pool:
+        assert pool.score([Answer("", "", {}, False)] * 2) == [Score(1)] * 2
 
 
 FAULTS = {"raise": "raised KeyError", "hang": "ran past", "nan": "finite number", "crash": "exit code -9"}
@@ -151,6 +237,7 @@ def test_a_reward_that_needs_the_gpu_moves_into_the_trainer(caplog):
 def test_nothing_that_a_reward_started_outlives_a_killed_trainer():
     program = """
 import subprocess
+from megatron_nvfp4.rl.stop_signals import deferred_stop
 from megatron_nvfp4.tasks.reward_pool import Answer, RewardPool, Scoring
 from megatron_nvfp4.tasks.rewards import Reward
 hang = Reward("hang", lambda *_: subprocess.call("echo started; sleep 600", shell=True))

@@ -48,6 +48,7 @@ def test_evaluation_sees_the_step_s_weights_and_leaves_training_alone(tmp_path, 
     settings = (*UNSAVED, "steps=3", "evaluation.samples_per_prompt=8", "tracking.transcripts=24")
     watched = train(tmp_path / "watched", *settings, *data, "evaluation.every=2")
     assert ["eval_reward" in line for line in watched] == [False, True, False]
+    assert ["eval_start_reward" in line for line in watched] == [True, False, False]
     assert [line["weight_version"] for line in watched] == [1, 2, 3]
     assert without("eval_", watched) == train(tmp_path / "alone", *settings, data[0])
     shown = [line for line in transcripts_in(tmp_path / "watched") if line["kind"] == "evaluation"]
@@ -75,7 +76,9 @@ def test_the_new_metrics(tmp_path):
 
 @pytest.mark.long
 def test_masked_responses_give_no_gradient(tmp_path):
-    [line] = train(tmp_path, *UNSAVED, "steps=1", "rollout.max_new_tokens=1", "objective.mask_truncated=true")
+    with pytest.raises(RunError, match="mask_truncated left out the 100%"):
+        train(tmp_path, *UNSAVED, "steps=1", "rollout.max_new_tokens=1", "objective.mask_truncated=true")
+    [line] = metrics_in(tmp_path)
     assert (line["truncated_share"], line["grad_norm"], line["clipped_share"]) == (1, 0, 0)
     assert line["groups_with_signal"]
 

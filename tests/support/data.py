@@ -22,3 +22,18 @@ def dapo_rows(count, first=0):
 def write_parquet(path, rows):
     parquet.write_table(pyarrow.Table.from_pylist(rows), path)
     return path
+
+
+def save_letter_tokenizer(folder, template):
+    """A token for each ASCII character. It puts <begin> before a text, and <end> after it."""
+    from tokenizers import Tokenizer, decoders, models, processors
+    from transformers import PreTrainedTokenizerFast
+
+    letters = Tokenizer(models.BPE({chr(number): number for number in range(128)}, []))
+    letters.decoder = decoders.Fuse()
+    letters.add_special_tokens(["<begin>", "<end>", "<turn>", "<think>"])
+    ends = [("<begin>", 128), ("<end>", 129)]
+    letters.post_processor = processors.TemplateProcessing("<begin> $A <end>", special_tokens=ends)
+    marks = {"bos_token": "<begin>", "eos_token": "<end>"}
+    PreTrainedTokenizerFast(tokenizer_object=letters, chat_template=template, **marks).save_pretrained(folder)
+    return folder

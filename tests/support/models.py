@@ -11,6 +11,7 @@ from megatron_nvfp4.models import describe_model
 from megatron_nvfp4.models.architecture import architecture_of
 from megatron_nvfp4.models.parallelism import Parallelism
 from megatron_nvfp4.sampler.skeleton import transformers_config
+from megatron_nvfp4.targets.limits import BITWISE_FAMILIES
 from megatron_nvfp4.trainer.build.initial_weights import fill_weights, random_weights, stored_weights
 from megatron_nvfp4.trainer.build.model import build_chunks
 from megatron_nvfp4.trainer.ranks import current_device, megatron_ranks
@@ -80,10 +81,26 @@ FAMILIES = {
     "qwen3_next": _GATED_DELTA,
     "qwen3_5_moe_text": _GATED_DELTA,
 }
+# Each family that bitwise mode covers, and the other ways of its routers and rotary embeddings.
+BITWISE_CASES = [
+    *((family, {}) for family in FAMILIES if family in BITWISE_FAMILIES),
+    ("qwen3_moe", {"rope_parameters": YARN}),
+    ("glm4_moe", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}}),
+    (
+        "glm4_moe",
+        {"norm_topk_prob": False, "rope_parameters": YARN | {"attention_factor": 1.3, "truncate": False}},
+    ),
+]
 
 
 def config_of(family, **changes):
     return {"model_type": family, **_COMMON, **FAMILIES[family], **changes}
+
+
+def with_every_expert(family):
+    """Changes to a config by which each token takes all experts, so that no rounding can flip a route."""
+    experts = FAMILIES[family].get("n_routed_experts")
+    return {"num_experts_per_tok": experts, "topk_group": 2} if experts else {"num_experts_per_tok": 4}
 
 
 def save_hugging_face_model(folder, family, **changes):

@@ -15,18 +15,18 @@ from megatron_nvfp4.engines.http import Server
 from megatron_nvfp4.engines.plugin import Plugin
 from megatron_nvfp4.models import describe_model, plan_model
 from megatron_nvfp4.models.shapes import EXPERT
-from megatron_nvfp4.packing.contents import whole_tensors
-from megatron_nvfp4.serving.holdings import Holdings, _parameters
-from megatron_nvfp4.serving.receiver import Receiver
+from megatron_nvfp4.serving.parameter_map import ParameterMap, _parameters
 from megatron_nvfp4.serving.served_model import ServedModel
+from megatron_nvfp4.transfer.manifest import whole_tensors
+from megatron_nvfp4.transfer.receiver import Receiver
 
 
 class Rank:
     def __init__(self, served, rank, ranks, device):
         self.rank, self.refuses = rank, False
-        model = _bare_model(served, rank, ranks).to(device)
-        self.holdings = Holdings(model, served, lambda module: (rank, ranks))
-        self.receiver = Receiver(self.holdings, served, self)
+        model = bare_model(served, rank, ranks).to(device)
+        self.parameter_map = ParameterMap(model, served, lambda module: (rank, ranks))
+        self.receiver = Receiver(self.parameter_map, served.forward_numerics, self)
 
     def before_writing(self):
         self.refuses = True
@@ -54,23 +54,14 @@ class PluginEngine(Engine):
         self.paused, self.version, self.log = False, None, []
 
     def contents(self):
-        """As `cases.as_bytes` gives a checkpoint's, but only the bytes."""
-        wholes = self.ranks[0].holdings.wholes
-        stacks = {name: torch.zeros(whole.shape, dtype=torch.uint8) for name, whole in wholes.items()}
-        for held in (held for rank in self.ranks for held in rank.holdings.all):
-            stacks[held.window.name][held.window.within(wholes[held.window.name])] = held.read().cpu()
-        return {
-            name.replace(EXPERT, str(expert)): data.numpy().tobytes()
-            for name, stack in stacks.items()
-            for expert, data in enumerate(stack)
-        }
+        return contents_of([rank.parameter_map for rank in self.ranks])
 
     def senders(self, index, engines, ranks):
         return [self._sender]
 
     def connect(self, manifest):
         self.plugin = Plugin(self._server, self._ask, self._folder)
-        self.plugin.connect(manifest)
+        self.plugin.connect(manifest, {})
         return "digest"
 
     def begin(self):
@@ -105,7 +96,20 @@ class PluginEngine(Engine):
         return json.loads(json.dumps(answers))
 
 
-def _bare_model(served, rank, ranks):
+def contents_of(parameter_maps):
+    """As `cases.as_bytes` gives a checkpoint's, but only the bytes."""
+    wholes = parameter_maps[0].wholes
+    stacks = {name: torch.zeros(whole.shape, dtype=torch.uint8) for name, whole in wholes.items()}
+    for held in (held for parameter_map in parameter_maps for held in parameter_map.all):
+        stacks[held.region.name][held.region.within(wholes[held.region.name])] = held.read().cpu()
+    return {
+        name.replace(EXPERT, str(expert)): data.numpy().tobytes()
+        for name, stack in stacks.items()
+        for expert, data in enumerate(stack)
+    }
+
+
+def bare_model(served, rank, ranks):
     wholes, model = whole_tensors(served.plan, served.shapes), nn.Module()
     for path, names, stacked, _ in _parameters(served, built=()):
         *owners, attribute = path.split(".")

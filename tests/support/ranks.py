@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import pickle
+import socket
 import tempfile
 import time
 import traceback
@@ -35,6 +36,30 @@ def run_on_ranks(count, function, *args, timeout=200):
             failures = sorted(Path(scratch).glob("*.failure"), key=lambda path: path.stat().st_mtime_ns)
             raise RankFailure(f"exit codes {codes}\n" + "".join(path.read_text() for path in failures[:1]))
         return [pickle.loads((Path(scratch) / f"{rank}.result").read_bytes()) for rank in range(count)]
+
+
+def start_as_job(count, function, *args, logs):
+    """As under torchrun, the function joins the other ranks by itself. Each writes to a file in `logs`."""
+    from torch.distributed import TCPStore
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+        store = TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
+    processes = [
+        _CONTEXT.Process(target=_job_main, args=(rank, count, port, logs, function, args), daemon=True)
+        for rank in range(count)
+    ]
+    for process in processes:
+        process.start()
+        process.store = store  # which must outlive the ranks
+    return processes
+
+
+def _job_main(rank, count, port, logs, function, args):
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(count), GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True")
+    os.dup2(os.open(logs / f"{rank}.log", os.O_WRONLY | os.O_CREAT), 2)
+    function(*args)
 
 
 class RankFailure(AssertionError):

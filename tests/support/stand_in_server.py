@@ -21,8 +21,14 @@ class StandIn(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url, self.shapes = f"http://127.0.0.1:{self.server_port}", describe_model(config)
         self.parameters = dict.fromkeys(_parameters(self.shapes, plan_model(recipe, self.shapes)), "")
-        self.paused, self.updating, self.version = False, False, None
+        self.paused, self.updating, self.label = False, False, "default"
+        self._joining = threading.Lock()
         self.hangs_at, self.hung, self.released = None, threading.Event(), threading.Event()
+
+    @property
+    def version(self):
+        number = self.label.split()[0]
+        return int(number) if number.isdecimal() else None
 
     def answer(self, route, body):
         if route == self.hangs_at:
@@ -32,7 +38,8 @@ class StandIn(ThreadingHTTPServer):
             case "server_info":
                 return _SETTINGS
             case "model_info":
-                return {"model_type": self.shapes.model_type, "model_path": "elsewhere"}
+                served = {"model_type": self.shapes.model_type, "model_path": "elsewhere"}
+                return served | {"weight_version": self.label}
             case "weights_checker":
                 return {"ranks": [{"checksums": self.parameters}]}
             case "generate":
@@ -46,15 +53,18 @@ class StandIn(ThreadingHTTPServer):
             case "begin_weight_update" | "end_weight_update":
                 self.updating = route == "begin_weight_update"
             case "init_weights_update_group":
-                self.group = _join(body)
+                with self._joining:
+                    self.group = _join(body)
             case "update_weights_from_distributed":
                 tensors = zip(body["dtypes"], body["shapes"], strict=True)
                 size = sum(getattr(torch, dtype).itemsize * math.prod(shape) for dtype, shape in tensors)
-                self.group.broadcast([torch.empty(size, dtype=torch.uint8)]).wait()
+                with self._joining:  # the sender may have joined first; SGLang takes requests in order
+                    group = self.group
+                group.broadcast([torch.empty(size, dtype=torch.uint8)]).wait()
             case "destroy_weights_update_group":
                 self.group = None
             case "update_weight_version":
-                self.version = int(body["new_version"])
+                self.label = body["new_version"]
         return {}
 
 

@@ -8,19 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron_nvfp4.models.parallelism import Parallelism
 from megatron_nvfp4.rl.learner.batching import own_microbatches
 from megatron_nvfp4.rl.learner.objective import group_advantages, is_clipped, length_penalty, token_losses
 from megatron_nvfp4.rl.learner.optimizer import Trainer
 from megatron_nvfp4.rl.learner.passes import MicroBatch, Passes
 from megatron_nvfp4.rl.learner.routing_replay import arranged_routes
-from megatron_nvfp4.rl.rollouts import Outcome, Rollouts
-from megatron_nvfp4.rl.setup.config import Objective, RunConfig
+from megatron_nvfp4.rl.rollouts import Rollouts
+from megatron_nvfp4.rl.sampling import Outcome
+from megatron_nvfp4.rl.setup.config import Objective, Optimizer, Rollout
 from megatron_nvfp4.sampler.types import Sample
 from megatron_nvfp4.trainer.ranks import current_device
 
 
 @dataclass(frozen=True)
-class _Lesson:
+class _Example:
     sample: Sample
     advantage: float
     kept: bool
@@ -35,25 +37,46 @@ class TrainingBatch:
     updates: list[list[MicroBatch]]
     groups_with_signal: int
 
-    @classmethod
-    def of(cls, rollouts: Rollouts, config: RunConfig) -> "TrainingBatch":
+    @property
+    def batches(self) -> list[MicroBatch]:
+        return [batch for update in self.updates for batch in update]
+
+
+@dataclass(frozen=True)
+class Batching:
+    rollout: Rollout
+    objective: Objective
+    optimizer: Optimizer
+    parallel: Parallelism
+
+    def prepare(self, rollouts: Rollouts) -> TrainingBatch:
         """Each update gets the same samples under every parallel layout."""
-        rewards = torch.tensor([_shaped_reward(outcome, config) for outcome in rollouts.outcomes])
-        advantages = group_advantages(rewards.view(-1, config.rollout.samples_per_prompt))
-        masks = config.objective.mask_truncated
-        lessons = [
-            _Lesson(
+        rewards = torch.tensor([self._shaped_reward(outcome) for outcome in rollouts.outcomes])
+        advantages = group_advantages(rewards.view(-1, self.rollout.samples_per_prompt))
+        masks = self.objective.mask_truncated
+        examples = [
+            _Example(
                 outcome.sample, advantage, outcome.reward is not None and not (masks and outcome.truncated)
             )
             for outcome, advantage in zip(rollouts.outcomes, advantages.flatten().tolist(), strict=True)
         ]
-        size = len(lessons) // config.optimizer.updates_per_step
-        updates = [_micro_batches(update, config) for update in batched(lessons, size)]
-        return cls(rollouts, updates, int(advantages.any(1).sum()))
+        size = len(examples) // self.optimizer.updates_per_step
+        updates = [self._micro_batches(update) for update in batched(examples, size)]
+        return TrainingBatch(rollouts, updates, int(advantages.any(1).sum()))
 
-    @property
-    def batches(self) -> list[MicroBatch]:
-        return [batch for update in self.updates for batch in update]
+    def _shaped_reward(self, outcome: Outcome) -> float:
+        if outcome.reward is None:
+            return math.nan
+        length = len(outcome.sample.response)
+        return outcome.reward - length_penalty(length, self.rollout.max_new_tokens, self.objective)
+
+    def _micro_batches(self, update: tuple[_Example, ...]) -> list[MicroBatch]:
+        lengths = [len(example.sample.prompt) + len(example.sample.response) - 1 for example in update]
+        packed = self.optimizer.micro_batch_tokens is not None
+        return [
+            _micro_batch([update[index] for index in chosen], packed)
+            for chosen in own_microbatches(lengths, self.optimizer, self.parallel)
+        ]
 
 
 def learn(
@@ -95,29 +118,13 @@ def learn(
     }
 
 
-def _shaped_reward(outcome: Outcome, config: RunConfig) -> float:
-    if outcome.reward is None:
-        return math.nan
-    length = len(outcome.sample.response)
-    return outcome.reward - length_penalty(length, config.rollout.max_new_tokens, config.objective)
-
-
-def _micro_batches(update: tuple[_Lesson, ...], config: RunConfig) -> list[MicroBatch]:
-    lengths = [len(lesson.sample.prompt) + len(lesson.sample.response) - 1 for lesson in update]
-    packed = config.optimizer.micro_batch_tokens is not None
-    return [
-        _micro_batch([update[index] for index in chosen], packed)
-        for chosen in own_microbatches(lengths, config.optimizer, config.parallel)
-    ]
-
-
-def _micro_batch(lessons: list[_Lesson], packed: bool) -> MicroBatch:
-    samples = [lesson.sample for lesson in lessons]
+def _micro_batch(examples: list[_Example], packed: bool) -> MicroBatch:
+    samples = [example.sample for example in examples]
     batch = MicroBatch.of([(sample.prompt, sample.response) for sample in samples], packed)
     values = {
         "sampler": [logprob for sample in samples for logprob in sample.logprobs],
-        "advantages": [lesson.advantage for lesson in lessons for _ in lesson.sample.response],
-        "kept": [lesson.kept for lesson in lessons for _ in lesson.sample.response],
+        "advantages": [example.advantage for example in examples for _ in example.sample.response],
+        "kept": [example.kept for example in examples for _ in example.sample.response],
     }
     batch.per_token |= {name: torch.tensor(flat, device=current_device()) for name, flat in values.items()}
     if routes := [sample.routes for sample in samples if sample.routes is not None]:

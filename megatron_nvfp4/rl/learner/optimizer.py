@@ -1,5 +1,6 @@
 """Megatron's DDP and optimizer around a model, and one guarded update."""
 
+import os
 from typing import Any
 
 import torch
@@ -17,6 +18,18 @@ from megatron_nvfp4.rl.setup.config import Optimizer
 from megatron_nvfp4.trainer.ranks import current_device
 from megatron_nvfp4.trainer.sites import layers_of
 
+# Far above any trained weight. Larger ones can overflow a norm, which then gives finite zeros.
+_LARGEST_WEIGHT = 1e9
+_OFFLOADING = {
+    "optimizer_cpu_offload": True,
+    "optimizer_offload_fraction": 1.0,
+    "use_precision_aware_optimizer": True,  # Megatron's offloading needs it. All state stays float32.
+    "overlap_cpu_optimizer_d2h_h2d": False,
+    # PyTorch rounds pinned memory up to a power of two, and keeps what Megatron pins before it shards.
+    "pin_cpu_grads": False,
+    "pin_cpu_params": False,
+}
+
 
 class Trainer:
     def __init__(self, chunks: list[Any], settings: Optimizer, vocab_size: int, temperature: float) -> None:
@@ -27,15 +40,19 @@ class Trainer:
         config = chunks[0].config
         ddp = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True,
-            use_distributed_optimizer=settings.distributed,
+            use_distributed_optimizer=settings.is_distributed,
             overlap_grad_reduce=settings.overlap_communication,
-            overlap_param_gather=settings.overlap_communication and settings.distributed,
+            overlap_param_gather=settings.overlap_communication and settings.is_distributed,
         )
         self.chunks = [DistributedDataParallel(config, ddp, chunk) for chunk in chunks]
         config.finalize_model_grads_func = finalize_model_grads
         if settings.overlap_communication:
             no_sync = [chunk.no_sync for chunk in self.chunks]
             config.no_sync_func = no_sync if len(no_sync) > 1 else no_sync[0]
+        offloads = settings.offload and next(chunks[0].parameters()).is_cuda
+        if offloads:  # torchrun leaves each rank one thread
+            cores = len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+            torch.set_num_threads(max(cores, 1))
         optimizer = OptimizerConfig(
             optimizer=settings.name,
             lr=settings.lr,
@@ -47,8 +64,9 @@ class Trainer:
             clip_grad=settings.clip_grad,
             bf16=True,
             params_dtype=torch.bfloat16,
-            use_distributed_optimizer=settings.distributed,
+            use_distributed_optimizer=settings.is_distributed,
             overlap_param_gather=ddp.overlap_param_gather,
+            **(_OFFLOADING if offloads else {}),
         )
         self.optimizer = get_megatron_optimizer(optimizer, self.chunks)
         self.passes = Passes(self.chunks, vocab_size, temperature)
@@ -79,6 +97,20 @@ class Trainer:
         self.updates_begun += 1
         _, grad_norm, _ = self.optimizer.step()
         return float(grad_norm)
+
+    def is_sound(self, batches: list[MicroBatch], with_gradient: bool) -> bool:
+        """Whether the weights are of a usable size, and give finite logprobs and, if asked, gradients."""
+        if with_gradient and not self._finite_everywhere(
+            self.backward(batches, lambda _, logprobs: logprobs)
+        ):
+            return False
+        self.passes.record_logprobs([batches], "now")  # which also finishes gathering the parameters
+        fine = [batch.per_token["now"].isfinite().all() for batch in batches if "now" in batch.per_token]
+        for weight in (weight.data for chunk in self.chunks for weight in chunk.parameters()):
+            fine.append(torch.linalg.vector_norm(weight, torch.inf) < _LARGEST_WEIGHT)
+        faults = (~torch.stack(fine)).sum()
+        dist.all_reduce(faults)
+        return not faults.item()
 
     def _finite_everywhere(self, losses: list[torch.Tensor]) -> bool:
         # Without a loss scaler Megatron's optimizer checks nothing, and would write NaN into every weight.

@@ -14,7 +14,7 @@ from megatron_nvfp4.rl.learner.optimizer import Trainer
 from megatron_nvfp4.rl.learner.passes import MicroBatch, Passes
 from megatron_nvfp4.rl.output.display import Display
 from megatron_nvfp4.rl.setup.config import Optimizer
-from megatron_nvfp4.rl.setup.run import Run
+from megatron_nvfp4.rl.setup.policy_spec import PolicySpec, StartingWeights
 from megatron_nvfp4.tasks.sorting import SortingTask
 from megatron_nvfp4.trainer.build.initial_weights import fill_weights, random_weights, stored_weights
 from megatron_nvfp4.trainer.build.model import build_chunks
@@ -27,38 +27,42 @@ from megatron_nvfp4.trainer.shards import router_corrections
 _RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 
 
-def unfilled_policy(run: Run, quiet: bool = False) -> list[Any]:
-    chunks = _build(run)
-    plan = NumberedPlan(run.plan, positions_per_layer=1)
-    apply_plan(chunks, plan, run.config.backend, run.config.allow_split_scales, quiet, run.bitwise)
+def unfilled_policy(policy: PolicySpec, quiet: bool = False) -> list[Any]:
+    chunks = _build(policy)
+    plan = NumberedPlan(policy.plan, positions_per_layer=1)
+    apply_plan(chunks, plan, policy.backend, policy.allow_split_scales, quiet, policy.bitwise)
     return chunks
 
 
-def compiling_kernels(run: Run) -> AbstractContextManager[None]:
+def compiling_kernels(policy: PolicySpec) -> AbstractContextManager[None]:
     linears = [
-        ExpertLinear(*shape, run.plan.precision(down.layer, module).numerics, module == down.module)
-        for down in run.shapes.linears
+        ExpertLinear(*shape, policy.plan.precision(down.layer, module).numerics, module == down.module)
+        for down in policy.shapes.linears
         if down.module == "routed_experts.fc2" and down.layer is not None and not down.mtp
         for module, shape in (
             ("routed_experts.fc1", (2 * down.columns, down.rows)),
             (down.module, (down.rows, down.columns)),
         )
     ]
-    return compiling(linears, torch.float32 if run.bitwise else torch.bfloat16, current_device())
+    return compiling(linears, torch.float32 if policy.bitwise else torch.bfloat16, current_device())
 
 
-def frozen_policy(run: Run, like: Passes) -> Passes:
+def frozen_policy(policy: PolicySpec, like: Passes) -> Passes:
     """A second model under the same plan, which takes no gradients. The caller fills its weights."""
-    return replace(like, chunks=[chunk.requires_grad_(False) for chunk in unfilled_policy(run, quiet=True)])
+    return replace(
+        like, chunks=[chunk.requires_grad_(False) for chunk in unfilled_policy(policy, quiet=True)]
+    )
 
 
-def fill_starting_weights(chunks: list[Any], run: Run, display: Display) -> None:
-    if not run.warms_up:
-        _fill(chunks, run, display)
+def fill_starting_weights(
+    chunks: list[Any], policy: PolicySpec, start: StartingWeights, display: Display
+) -> None:
+    if start.warm_up is None:
+        _fill(chunks, policy, start, display)
         return
-    unquantized = _build(run)
-    _fill(unquantized, run, display)
-    _warm_up(unquantized, run, display)
+    unquantized = _build(policy)
+    _fill(unquantized, policy, start, display)
+    _warm_up(unquantized, policy, start.warm_up, display)
     copy_weights(unquantized, chunks)
     del unquantized
     free_memory()
@@ -78,33 +82,33 @@ def _assign(values: list[Tensor], chunks: list[Any]) -> None:
         weight.copy_(value)
 
 
-def _build(run: Run) -> list[Any]:
+def _build(policy: PolicySpec) -> list[Any]:
     return build_chunks(
-        run.architecture,
-        run.config.parallel,
-        moe_enable_routing_replay=run.config.rollout.replay_routing,
-        **(_RECOMPUTE if run.config.recompute else {}),
+        policy.architecture,
+        policy.parallel,
+        moe_enable_routing_replay=policy.replay_routing,
+        **(_RECOMPUTE if policy.recompute else {}),
     )
 
 
-def _fill(chunks: list[Any], run: Run, display: Display) -> None:
-    if run.kept_weights:
-        _assign(run.kept_weights, chunks)
-    elif run.megatron_checkpoint:
-        load_state(run.megatron_checkpoint, chunks)
-    elif run.hf_weights:
-        fill_weights(chunks, run.shapes, stored_weights(run.hf_weights))
+def _fill(chunks: list[Any], policy: PolicySpec, start: StartingWeights, display: Display) -> None:
+    if start.kept:
+        _assign(start.kept, chunks)
+    elif start.megatron_checkpoint:
+        load_state(start.megatron_checkpoint, chunks)
+    elif start.hugging_face:
+        fill_weights(chunks, policy.shapes, stored_weights(start.hugging_face))
     else:
         display.say("The model is a config without weights, so it starts from random ones.")
-        source = random_weights(run.config.seed, run.hf_config.initializer_range, current_device())
-        fill_weights(chunks, run.shapes, source)
+        source = random_weights(start.seed, policy.hf_config.initializer_range, current_device())
+        fill_weights(chunks, policy.shapes, source)
 
 
-def _warm_up(chunks: list[Any], run: Run, display: Display) -> None:
-    task = run.task
-    assert isinstance(task, SortingTask)
-    settings, count = run.config.sorting, run.config.parallel.fewest_microbatches
-    trainer = Trainer(chunks, Optimizer(lr=settings.warmup_lr), run.architecture.vocab_size, temperature=1.0)
+def _warm_up(chunks: list[Any], policy: PolicySpec, task: SortingTask, display: Display) -> None:
+    settings, count = task.settings, policy.parallel.fewest_microbatches
+    trainer = Trainer(
+        chunks, Optimizer(lr=settings.warmup_lr), policy.architecture.vocab_size, temperature=1.0
+    )
     for step in display.track(range(settings.warmup_steps), "Warm-up in BF16"):
         numbers = range(step * settings.warmup_batch_size, (step + 1) * settings.warmup_batch_size)
         pairs = [task.demonstration(number) for number in replica_share(list(numbers))]

@@ -3,7 +3,7 @@
 from statistics import fmean
 from typing import Any
 
-from megatron_nvfp4.rl.rollouts import Outcome
+from megatron_nvfp4.rl.sampling import Outcome
 from megatron_nvfp4.tasks.reward_pool import Failure
 from megatron_nvfp4.tasks.rewards import Score
 from megatron_nvfp4.tasks.tokenizers import Tokenizer
@@ -14,6 +14,7 @@ def outcome_metrics(outcomes: list[Outcome], prefix: str = "") -> dict[str, floa
     metrics = {
         "reward": sum(score.total for score in scores) / len(scores),
         "truncated_share": fmean(outcome.truncated for outcome in outcomes),
+        "response_length": fmean(len(outcome.sample.response) for outcome in outcomes),
         "failed_rewards": len(outcomes) - len(scores),
     }
     for name in sorted({name for score in scores for name in score.parts}):
@@ -37,7 +38,7 @@ def transcripts(
             "truncated": outcome.truncated,
             "reward": outcome.reward,
             **(
-                {"parts": score.parts}
+                {"parts": score.parts} | ({"texts": score.texts} if score.texts else {})
                 if isinstance(score := outcome.score, Score)
                 else {"failure": score.reason}
             ),

@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
 from itertools import count
@@ -20,6 +20,7 @@ from megatron_nvfp4.recipe import Recipe
 from megatron_nvfp4.rl.output.checkpoint_folder import CheckpointFolder
 from megatron_nvfp4.rl.output.step_lines import append_lines, read_lines, set_aside_after
 from megatron_nvfp4.rl.setup.config import RunConfig
+from megatron_nvfp4.rl.setup.saved_settings import COMMAND_LINE_NAME, Key, command_line_record
 
 _LOCK_PATIENCE_SECONDS = 3
 
@@ -98,13 +99,14 @@ class RunFolder:
                 )
             time.sleep(0.05)
 
-    def begin(self, config: RunConfig, recipe: Recipe, steps_done: int) -> None:
+    def begin(self, config: RunConfig, recipe: Recipe, steps_done: int, command_line: Iterable[Key]) -> None:
         set_aside_after(self.metrics, steps_done)  # first, so that run.yaml never stands alone
         if self.transcripts.exists():
             set_aside_after(self.transcripts, steps_done)
         settings = config.model_dump() | {"recipe": "recipe.yaml"}
         write_atomically(self.settings, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
         write_atomically(self.path / "recipe.yaml", recipe.to_yaml())
+        write_atomically(self.path / COMMAND_LINE_NAME, command_line_record(command_line))
 
     def log(self, metrics: dict[str, Any]) -> None:
         append_lines(self.metrics, [metrics])

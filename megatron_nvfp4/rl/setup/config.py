@@ -147,14 +147,22 @@ class Optimizer(Section):
     """Packs samples up to this many tokens, in place of `micro_batch_size`."""
     trainable_layers: _Layers | None = None
     distributed: bool = False
+    offload: bool = False
+    """Keeps the state in host memory. Megatron does that with its distributed optimizer."""
     overlap_communication: bool = False
     max_skipped_steps: PositiveInt = 10
+    max_idle_steps: NonNegativeInt = 20
+
+    @property
+    def is_distributed(self) -> bool:
+        return self.distributed or self.offload
 
     @model_validator(mode="after")
     def _distributed_is_adam(self) -> "Optimizer":
-        if self.distributed and self.name != "adam":
+        if self.is_distributed and self.name != "adam":
+            setting = "offload" if self.offload else "distributed"
             raise ValueError(
-                "Megatron's distributed optimizer is Adam only. Remove 'distributed', or use adam."
+                f"Megatron's distributed optimizer is Adam only. Remove '{setting}', or use adam."
             )
         return self
 
@@ -178,15 +186,20 @@ def _engine_url(url: str) -> str:
 
 
 class EngineSettings(Section):
-    """Who samples. The admin key of SGLang's servers comes from MEGATRON_NVFP4_ENGINE_KEY."""
+    """Who samples. The servers' key comes from MEGATRON_NVFP4_ENGINE_KEY."""
 
-    kind: Annotated[Literal["builtin", "sglang"], AnyCase] = "builtin"
+    kind: Annotated[Literal["builtin", "sglang", "vllm"], AnyCase] = "builtin"
     urls: list[Annotated[str, AfterValidator(_engine_url)]] = Field(default=[])
+    colocate: bool = False
+    """The servers share the trainer's GPUs, and the two take turns."""
     transport: Annotated[Literal["auto", "broadcast", "tensors", "disk"], AnyCase] = "auto"
     folder: str | None = None
     """For `disk`: one that the servers see too. Left out: engine_weights/ in the run's folder."""
     check: Annotated[Literal["auto", "digest", "checksum", "probe"], AnyCase] = "auto"
-    probe_tolerance: PositiveFloat = 0.5
+    probe_tolerance: PositiveFloat | None = None
+    """Left out: it follows from the gap of the first weights."""
+    max_gap_growth: Annotated[float, Field(gt=1)] | None = 4.0
+    """A step's quantization_gap may be this many times that of the run's first steps."""
     start_timeout_seconds: PositiveFloat = 1800
     timeout_seconds: PositiveFloat = 600
     sampling_timeout_seconds: PositiveFloat = 3600
@@ -210,6 +223,8 @@ class RunConfig(Section):
     recipe: str
     model: str
     model_overrides: dict[str, Any] = Field(default={})
+    trust_remote_code: bool = False
+    byte_tokens: bool = False
     load: str | None = None
     prompts: str | None = None
     reward: str | None = None
@@ -217,8 +232,8 @@ class RunConfig(Section):
     steps: PositiveInt = 20
     backend: Annotated[Literal["auto", "te", "triton", "reference"], AnyCase] = "auto"
     allow_split_scales: bool = False
-    bitwise: Annotated[bool | Literal["auto"], WrapValidator(_switch), AnyCase] = False
-    """`prepare_run` replaces `auto` by false where the mode does not apply."""
+    bitwise: Annotated[bool | Literal["auto"], WrapValidator(_switch), AnyCase] = "auto"
+    """A run replaces `auto` by false where the mode does not apply."""
     recompute: bool = False
     data: Data = Data()
     scoring: Scoring = Scoring()
@@ -233,6 +248,29 @@ class RunConfig(Section):
     checkpoints: Checkpoints = Checkpoints()
     tracking: Tracking = Tracking()
     job: JobSettings = JobSettings()
+
+    @property
+    def ran_bitwise(self) -> bool:
+        """Of a run's stored settings. Those of the first release lack the key."""
+        return "bitwise" in self.model_fields_set and self.bitwise is not False
+
+    @model_validator(mode="after")
+    def _can_take_turns(self) -> "RunConfig":
+        if self.engine.colocate and self.engine.kind == "builtin":
+            raise ValueError(
+                "engine.colocate is for servers, and the built-in sampler shares the GPUs anyway. Remove "
+                "it, or set engine.kind=sglang."
+            )
+        if self.engine.colocate and self.asynchronous.max_staleness:
+            raise ValueError(
+                "with engine.colocate the two sides take turns, so sampling cannot run ahead. Set "
+                "asynchronous.max_staleness=0."
+            )
+        return self
+
+    @property
+    def reward_name(self) -> str:
+        return self.reward or ("math" if self.prompts else "exact")
 
     def read_prompts(self) -> list[Prompt] | None:
         return read_prompts(self.prompts, self.data) if self.prompts else None
@@ -257,8 +295,16 @@ def load_run_config(
     changes = command_line_changes(overrides, **options)
     if config is None and not {"model", "prompts"} <= {key for change in changes for key in change.data}:
         config = "tiny"
+    return merge_layers(config_files(config), changes)
+
+
+def config_files(config: str | os.PathLike[str] | None) -> list[Document]:
+    """The run config and all that it extends, the base first."""
     chain = [] if config is None else read_chain(_locate(config, Path()), _locate)
-    files = [anchor_paths(file, ["recipe"], _PATH_KEYS) for file in chain]
+    return [anchor_paths(file, ["recipe"], _PATH_KEYS) for file in chain]
+
+
+def merge_layers(files: list[Document], changes: list[Document]) -> RunConfig:
     document = Document({}, {})
     for layer in (*([file] for file in files), changes):
         if any(part.data.get("model") not in (None, document.data.get("model")) for part in layer):

@@ -48,6 +48,8 @@ class JobSettings(Section):
     engine_nodes: NonNegativeInt = 0
     engine_gpus: PositiveInt = 1
     """Of one server. A node starts as many servers as fit."""
+    nodes_per_server: PositiveInt | None = None
+    """Left out: as few as have `engine_gpus` GPUs."""
     engine_plugin: bool | None = None
     """Whether the servers run the serving plugin. Left out: where their own kernels cannot serve the run."""
     engine_env: Variables = Field(default={})

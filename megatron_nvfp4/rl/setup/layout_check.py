@@ -1,22 +1,24 @@
 """The checks of a run that need only config.json, so that a submit host can make them. No torch."""
 
-from typing import Any
-
-from megatron_nvfp4.errors import InputError, suggest
+from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.models import describe_model, plan_model, read_model_config
 from megatron_nvfp4.models.architecture import check_parallelism, require_trainable
+from megatron_nvfp4.models.overrides import with_overrides
 from megatron_nvfp4.models.planning import sharding_problems
 from megatron_nvfp4.models.shapes import ModelShapes
 from megatron_nvfp4.models.support import require_syncable
 from megatron_nvfp4.recipe import PrecisionPlan
-from megatron_nvfp4.recipe.bitwise import require_bitwise_family, require_bitwise_plan
 from megatron_nvfp4.recipe.layer_selection import LayerSelection
 from megatron_nvfp4.rl.setup.config import RunConfig
+from megatron_nvfp4.targets.limits import Engine, Setup, require_within_limits
 
 
 def check_layout(config: RunConfig, ranks: int) -> tuple[ModelShapes, PrecisionPlan]:
     """Checks model, recipe and batch sizes against a number of ranks, from config.json alone."""
-    shapes = describe_model(_model_config(config) if config.model_overrides else config.model)
+    overrides = config.model_overrides
+    shapes = describe_model(
+        with_overrides(read_model_config(config.model), overrides) if overrides else config.model
+    )
     require_trainable(shapes)
     plan = plan_model(config.recipe, shapes)
     if config.engine.kind != "builtin":
@@ -26,8 +28,8 @@ def check_layout(config: RunConfig, ranks: int) -> tuple[ModelShapes, PrecisionP
 
 
 def check_ranks(config: RunConfig, shapes: ModelShapes, plan: PrecisionPlan, ranks: int) -> None:
-    if config.bitwise is True:
-        check_bitwise(config, shapes, plan)
+    bitwise = needs_bitwise(config, plan) if config.bitwise == "auto" else config.bitwise is True
+    require_within_limits(setup_of(config, shapes, plan, bitwise=bitwise))
     if problems := sharding_problems(plan, shapes, config.parallel):
         raise InputError("\n".join(f"parallel: {problem}" for problem in problems))
     config.parallel.require_ranks(ranks)
@@ -41,25 +43,23 @@ def check_ranks(config: RunConfig, shapes: ModelShapes, plan: PrecisionPlan, ran
     check_parallelism(shapes, config.parallel)
 
 
-def _model_config(config: RunConfig) -> dict[str, Any]:
-    written = read_model_config(config.model)
-    for key in config.model_overrides:
-        if key not in written:
-            raise InputError(f"model_overrides: the model's config has no '{key}'. {suggest(key, written)}")
-    if "num_hidden_layers" in config.model_overrides:
-        written.pop("layer_types", None)  # derived from the count, where it is left out
-    return written | config.model_overrides
+def needs_bitwise(config: RunConfig, plan: PrecisionPlan) -> bool:
+    """A server quantizes its cache in no other mode."""
+    return config.engine.kind != "builtin" and bool(plan.cache_formats)
 
 
-def check_bitwise(config: RunConfig, shapes: ModelShapes, plan: PrecisionPlan) -> None:
-    require_bitwise_family(shapes.model_type)
-    require_bitwise_plan(plan, config.backend)
-    for name in ("tensor", "context", "expert_tensor"):
-        if getattr(config.parallel, name) > 1:
-            raise InputError(
-                f"Bitwise mode does not cover parallel.{name}, which splits sums between ranks. Use expert "
-                "or pipeline parallelism, or turn bitwise off."
-            )
+def setup_of(config: RunConfig, shapes: ModelShapes, plan: PrecisionPlan, *, bitwise: bool) -> Setup:
+    """A server's flags and GPUs are unknown here. `launch` and the server itself ask about those."""
+    needs_plugin = config.engine.kind != "builtin" and (bitwise or config.engine.check == "digest")
+    needs_plugin |= needs_bitwise(config, plan)
+    return Setup(
+        plan=plan,
+        shapes=shapes,
+        bitwise=bitwise,
+        backend=config.backend,
+        trainer=config.parallel,
+        engine=Engine(config.engine.kind) if needs_plugin else None,
+    )
 
 
 def _check_batches(config: RunConfig, replicas: int) -> None:

@@ -1,9 +1,8 @@
 """Checks a run's input, cheapest first, before any model is built."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from importlib.util import find_spec
-from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -13,61 +12,60 @@ from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.files.hub import has_weights, model_folder
 from megatron_nvfp4.models import read_model_config
 from megatron_nvfp4.models.architecture import architecture_of
+from megatron_nvfp4.models.overrides import changes_depth
 from megatron_nvfp4.models.planning import footprint
 from megatron_nvfp4.models.shapes import ModelShapes
 from megatron_nvfp4.recipe import PrecisionPlan, load_recipe
 from megatron_nvfp4.recipe.layer_selection import LayerSelection
 from megatron_nvfp4.rl.output.run_folder import RunFolder
-from megatron_nvfp4.rl.setup.config import Evaluation, Objective, RunConfig, load_run_config
+from megatron_nvfp4.rl.setup.bitwise import notice_of, reason_against_bitwise
+from megatron_nvfp4.rl.setup.config import Evaluation, Objective, RunConfig
+from megatron_nvfp4.rl.setup.fingerprints import NO_WEIGHTS, fingerprints
 from megatron_nvfp4.rl.setup.layout_check import check_layout
+from megatron_nvfp4.rl.setup.resuming import SavedRun
 from megatron_nvfp4.rl.setup.run import Run
+from megatron_nvfp4.rl.setup.saved_settings import differences
+from megatron_nvfp4.rl.setup.tasks import choose_tokenizer, prompts_task
 from megatron_nvfp4.tasks.problems import PromptsTask
 from megatron_nvfp4.tasks.prompts import Prompt
 from megatron_nvfp4.tasks.rewards import find_reward
 from megatron_nvfp4.tasks.sorting import SortingTask
-from megatron_nvfp4.tasks.tokenizers import ByteTokenizer, ModelTokenizer, Tokenizer, has_tokenizer
-
-# Under other values of these, a checkpoint would not fit, or the data would silently start over.
-_FIXED_ON_RESUME = (
-    "seed",
-    "optimizer.name",
-    "optimizer.trainable_layers",
-    "optimizer.distributed",
-)
+from megatron_nvfp4.tasks.tokenizers import ByteTokenizer, has_tokenizer
 
 
 def prepare_run(
-    config: RunConfig, out: Path | None, *, resume: bool = False, change_recipe: bool = False
+    config: RunConfig, out: Path | None, *, resume: bool = False, changes: Collection[str] = ()
 ) -> Run:
+    """`changes` names what may differ from a resumed run's: its recipe, model, reward or data."""
     recipe = load_recipe(config.recipe)
     folder = RunFolder(out) if out else RunFolder.unused(recipe)
     folder.check(resume)
-    _check_engine(config)
+    check_engine(config)
     if config.tracking.wandb_project and not find_spec("wandb"):
         raise InputError("tracking.wandb_project needs the package wandb. Install megatron-nvfp4[wandb].")
     prompts, held_out_prompts = config.read_prompts(), config.read_held_out_prompts()
-    reward = find_reward(config.reward or ("math" if prompts else "exact"))
-    shapes, plan = check_layout(config, int(os.environ.get("WORLD_SIZE", "1")))
-    own_checkpoint, earlier = folder.latest_checkpoint(), None
-    if own_checkpoint:
-        earlier = load_run_config(folder.settings)
-        _check_resumable(config, earlier, folder)
-        _check_same_model(own_checkpoint, shapes)
-        if not change_recipe:
-            refuse_other_recipe(own_checkpoint, plan)
+    reward, saved = find_reward(config.reward_name), SavedRun.latest(folder)
+    shapes, plan = check_layout(config, ranks := int(os.environ.get("WORLD_SIZE", "1")))
+    own_checkpoint, earlier = (saved.checkpoint, saved.config) if saved else (None, None)
+    if saved:
+        saved.require_same_settings(config)
+        shapes, plan = _resumed_model(config, saved, shapes, ranks, "model" in changes)
+        if "recipe" not in changes:
+            refuse_other_recipe(saved.checkpoint, plan)
     megatron_checkpoint = None if own_checkpoint else _starting_checkpoint(config)
     _check_memory(config, shapes, plan)
 
     from megatron_nvfp4.checkpoints.hugging_face import HuggingFaceSource  # imports torch
-    from megatron_nvfp4.rl.setup.bitwise import reason_against_bitwise
     from megatron_nvfp4.sampler.skeleton import transformers_config
+    from megatron_nvfp4.trainer.quantize.backends import choose_backend
 
     _check_megatron()
     hf_config = transformers_config(shapes)
     architecture = architecture_of(hf_config, shapes)
     not_bitwise = None
     if config.bitwise == "auto":
-        not_bitwise = reason_against_bitwise(config, shapes, plan, hf_config, earlier)
+        uses_te = config.backend == "te" or choose_backend(config.backend, plan).name == "te"
+        not_bitwise = reason_against_bitwise(config, shapes, plan, earlier, uses_te)
     if not_bitwise:
         config = config.model_copy(update={"bitwise": False})
     files = model_folder(config.model)
@@ -79,11 +77,16 @@ def prepare_run(
         )
     hf_weights = None
     if has_weights(files) and not (own_checkpoint or megatron_checkpoint):
-        hf_weights = HuggingFaceSource(files, shapes, shortened="num_hidden_layers" in config.model_overrides)
+        hf_weights = HuggingFaceSource(files, shapes, shortened=changes_depth(config.model_overrides))
         hf_weights.require_described()
-    task, held_out = _tasks(config, prompts, held_out_prompts, files, shapes.config, architecture.vocab_size)
+    config = with_absolute_paths(config)
+    found = fingerprints(config, files, prompts)
+    before = saved.compare(config, found, changes, reward.reads_row) if saved else {}
+    if found["weights"] == NO_WEIGHTS:  # a resumed run no longer needs them
+        found["weights"] = before.get("weights", NO_WEIGHTS)
+    task, held_out = _tasks(config, prompts, held_out_prompts, files, shapes, hf_config)
     return Run(
-        config=with_absolute_paths(config),
+        config=config,
         plan=plan,
         shapes=shapes,
         hf_config=hf_config,
@@ -93,8 +96,10 @@ def prepare_run(
         reward=reward,
         folder=folder,
         resume=resume,
+        fingerprints=found,
+        saved=saved,
+        saved_fingerprints=before,
         why_not_bitwise=not_bitwise,
-        own_checkpoint=own_checkpoint,
         megatron_checkpoint=megatron_checkpoint,
         hf_weights=hf_weights,
     )
@@ -110,37 +115,32 @@ def _check_megatron() -> None:
         )
 
 
-def _check_engine(config: RunConfig) -> None:
+def check_engine(config: RunConfig) -> None:
     kind, urls = config.engine.kind, config.engine.urls
-    if kind == "sglang" and not urls:
-        raise InputError("engine.kind is sglang, but engine.urls is empty. List the servers there.")
+    if kind != "builtin" and not urls:
+        raise InputError(f"engine.kind is {kind}, but engine.urls is empty. List the servers there.")
     if kind == "builtin" and urls:
         raise InputError("engine.urls is set, but the built-in sampler would run. Set engine.kind=sglang.")
+    if kind == "vllm" and (config.engine.check == "checksum" or config.engine.transport == "tensors"):
+        raise InputError("vLLM has no checksum check and no tensors transport. Leave those settings at auto.")
     if len(set(urls)) < len(urls):
         raise InputError("engine.urls names a server twice. List each once.")
 
 
-def _check_resumable(config: RunConfig, earlier: RunConfig, folder: RunFolder) -> None:
-    for key in _FIXED_ON_RESUME:
-        before, now = attrgetter(key)(earlier), attrgetter(key)(config)
-        if before != now:
-            raise InputError(
-                f"{folder.path} was started with {key}={before}, not {now}. Keep it, or start a new run."
-            )
-    if config.objective.kl_coefficient and not folder.starting_policy.exists():
-        raise InputError(
-            f"{folder.path} was started without a KL penalty, so its starting policy was not kept. "
-            "Set objective.kl_coefficient=0, or start a new run from its checkpoint with `load`."
-        )
-
-
-def _check_same_model(checkpoint: Path, shapes: ModelShapes) -> None:
-    stored = read_model_config(checkpoint)
-    if changed := sorted(key for key in stored | shapes.config if stored.get(key) != shapes.config.get(key)):
-        raise InputError(
-            f"{checkpoint} is of another model: the configs differ in {', '.join(changed[:5])}. "
-            "Name the earlier model, or start a new run."
-        )
+def _resumed_model(
+    config: RunConfig, saved: SavedRun, shapes: ModelShapes, ranks: int, may_change: bool
+) -> tuple[ModelShapes, PrecisionPlan]:
+    """Unchanged overrides mean what they meant to the release that saved the run."""
+    overrides = config.model_overrides
+    if may_change or not overrides or overrides != saved.config.model_overrides:
+        saved.require_same_architecture(shapes, (), may_change)
+        return check_layout(config, ranks)
+    written = read_model_config(config.model)
+    touched = [key for key in written if key in overrides or written[key] != shapes.config[key]]
+    saved.require_same_architecture(shapes, [*touched, "layer_types"], may_change)
+    return check_layout(
+        config.model_copy(update={"model": str(saved.checkpoint), "model_overrides": {}}), ranks
+    )
 
 
 def _starting_checkpoint(config: RunConfig) -> Path | None:
@@ -167,10 +167,11 @@ def _check_memory(config: RunConfig, shapes: ModelShapes, plan: PrecisionPlan) -
         chosen = LayerSelection.parse(selection).decoder_layers(layers)
         trainable = sum(linear.parameters for linear in shapes.linears if linear.layer in chosen)
     copies = 1 + bool(config.objective.kl_coefficient) + config.asynchronous.keeps_sampled_policy
+    offloads = config.optimizer.offload and torch.cuda.is_available()
     needed = (
         copies * size.bf16_bytes
         + size.packed_bytes * (config.engine.kind == "builtin")
-        + trainable * (16 if config.optimizer.name == "adam" else 8)
+        + trainable * (4 if offloads else 16 if config.optimizer.name == "adam" else 8)
     )
     present = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     if torch.cuda.is_available():
@@ -188,27 +189,37 @@ def _tasks(
     prompts: list[Prompt] | None,
     held_out: list[Prompt] | None,
     files: Path,
-    written: dict[str, Any],
-    vocab_size: int,
+    shapes: ModelShapes,
+    hf_config: Any,
 ) -> tuple[PromptsTask | SortingTask, PromptsTask | None]:
     """To train on, and to evaluate on."""
-    rollout = config.rollout
-    tokenizer: Tokenizer = ByteTokenizer()
-    if prompts and has_tokenizer(files):
-        tokenizer = ModelTokenizer(files, written, rollout.chat_template, rollout.template_options)
-    elif prompts and has_weights(files):
-        raise InputError(
-            f"{config.model} has no tokenizer, which --prompts needs. Save it beside the weights."
-        )
-    elif rollout.template_options:
+    tokenizer = choose_tokenizer(config, files, shapes, hf_config) if prompts else ByteTokenizer()
+    if config.rollout.template_options and isinstance(tokenizer, ByteTokenizer):
         raise InputError("rollout.template_options is set, but no chat template is in use. Remove it.")
+    if held_out and not prompts and has_tokenizer(files) and not config.byte_tokens:
+        raise InputError(
+            "evaluation.prompts is set, but the run would train on the sorting task and read them as bytes. "
+            "Name the training data with --prompts, or set byte_tokens=true."
+        )
+    size = hf_config.vocab_size
+    task = (
+        prompts_task(config, prompts, tokenizer, size)
+        if prompts
+        else SortingTask(config.sorting, config.seed, size)
+    )
+    return task, prompts_task(config, held_out, tokenizer, size) if held_out else None
 
-    def task_of(chosen: list[Prompt]) -> PromptsTask:
-        limits = rollout.max_prompt_tokens, vocab_size, config.data.skip_long_prompts
-        return PromptsTask(chosen, tokenizer, config.seed, *limits)
 
-    task = task_of(prompts) if prompts else SortingTask(config.sorting, config.seed, vocab_size)
-    return task, task_of(held_out) if held_out else None
+def notices(run: Run) -> Iterator[str]:
+    if run.bitwise or run.why_not_bitwise:
+        yield notice_of(run.why_not_bitwise) if run.why_not_bitwise else "Bitwise mode is on."
+    if run.config.prompts and isinstance(run.task.tokenizer, ByteTokenizer):
+        yield "No tokenizer is in use, so each byte of a prompt is a token."
+    if run.hf_weights and not run.config.prompts:
+        yield "There are no prompts, so the model learns the sorting task, with bytes as its tokens."
+    if run.saved:
+        now = run.config.model_copy(update={"job": run.saved.config.job})
+        yield from (f"Changing {difference}." for difference in differences(run.saved.config, now))
 
 
 def cautions(run: Run) -> Iterator[str]:
