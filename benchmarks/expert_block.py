@@ -14,8 +14,9 @@ from torch.nn.functional import grouped_mm
 from benchmarks.measure import TOKENS, WEIGHTS, Report, gpu_name, race
 from megatron_nvfp4.formats import LinearNumerics
 from megatron_nvfp4.numerics import MXFP8
-from megatron_nvfp4.numerics.experts import expert_block, packed_expert_block, weighted_swiglu
+from megatron_nvfp4.numerics.experts import expert_block, weighted_swiglu
 from megatron_nvfp4.numerics.linear import grouped_linear
+from megatron_nvfp4.numerics.matmul import forward_product
 from megatron_nvfp4.numerics.quantizer import quantize_experts
 
 EXPERTS, TOP, HIDDEN, WIDTH = 128, 8, 2048, 768
@@ -90,7 +91,12 @@ def sampling(report, stacks, tokens):
         return as_graph(lambda: [block(*batch) for batch in batches])
 
     def ours(weights, fmt):
-        return graph(lambda x, counts, probs, _: packed_expert_block(x, *weights, counts, probs, fmt, fmt))
+        @torch.no_grad()
+        def block(x, counts, probs, _):
+            hidden, _ = forward_product(x, None, weights[0], counts, fmt)
+            return forward_product(hidden, probs.reshape(-1), weights[1], counts, fmt)[0]
+
+        return graph(block)
 
     four, eight = ([quantize_experts(stack.unbind(), fmt) for stack in stacks] for fmt in (WEIGHTS, MXFP8()))
     ms = race(

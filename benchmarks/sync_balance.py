@@ -12,14 +12,14 @@ from dataclasses import replace
 from megatron_nvfp4.models import describe_model, plan_model
 from megatron_nvfp4.models.shapes import EXPERT
 from megatron_nvfp4.models.weight_names import WeightNames
-from megatron_nvfp4.packing.contents import whole_tensors
-from megatron_nvfp4.sync.portions import share_out
-from megatron_nvfp4.sync.shard_plan import Holding, plan_blocks
+from megatron_nvfp4.sync.pack_tasks import assign_tasks
+from megatron_nvfp4.sync.shard_plan import ShardInfo, plan_blocks
+from megatron_nvfp4.transfer.manifest import whole_tensors
 
 GIB = 2**30
 
 
-def holdings_of(shapes, gpus, stages, expert_ranks):
+def shard_infos_of(shapes, gpus, stages, expert_ranks):
     each, layers = shapes.experts // expert_ranks, len(shapes.layer_names)
     by_stage = [[] for _ in range(stages)]
     for weight in WeightNames(shapes):
@@ -27,7 +27,9 @@ def holdings_of(shapes, gpus, stages, expert_ranks):
         by_stage[(outside if weight.id.layer is None else weight.id.layer) * stages // layers].append(weight)
     return [
         [
-            Holding(replace(weight.id, experts=experts if weight.routed else None), weight.shape, None, 0, 1)
+            ShardInfo(
+                replace(weight.id, experts=experts if weight.routed else None), weight.shape, None, 0, 1
+            )
             for weight in weights
         ]
         for weights in by_stage
@@ -47,14 +49,14 @@ def main():
     arguments = parser.parse_args()
     shapes = describe_model(arguments.model)
     plan = plan_model(arguments.recipe, shapes)
-    holdings = holdings_of(shapes, arguments.gpus, arguments.pipeline, arguments.expert)
-    blocks, wholes = plan_blocks(holdings, plan, shapes), whole_tensors(plan, shapes)
+    shard_infos = shard_infos_of(shapes, arguments.gpus, arguments.pipeline, arguments.expert)
+    blocks, wholes = plan_blocks(shard_infos, plan, shapes), whole_tensors(plan, shapes)
     for case, copies in (("splits every weight", 1), ("splits only the experts", arguments.engine_gpus)):
         readers = {name: 1 if EXPERT in name else copies for name in wholes}
         wanted = [whole for name, whole in wholes.items() for _ in range(readers[name])]
         sent = [
-            sum(portion.nbytes * readers[next(iter(portion.block.parts))] for portion in portions)
-            for portions in share_out(blocks, holdings, wanted, 256 * 2**20)
+            sum(task.nbytes * readers[next(iter(task.block.parts))] for task in tasks)
+            for tasks in assign_tasks(blocks, shard_infos, wanted, 256 * 2**20)
         ]
         mean = statistics.mean(sent)
         print(

@@ -72,7 +72,8 @@ def sample(url: str) -> tuple[torch.Tensor, torch.Tensor]:
     """The tokens of a group of responses, and the logprobs that the server drew them with."""
     settings = {"max_new_tokens": RESPONSE_TOKENS, "ignore_eos": True, "temperature": 1.0, "top_k": -1}
     body = {"input_ids": [PROMPT] * RESPONSES, "sampling_params": settings, "return_logprob": True}
-    answers = httpx.post(f"{url}/generate", json=body, timeout=600).raise_for_status().json()
+    key = {"Authorization": f"Bearer {os.environ['MEGATRON_NVFP4_ENGINE_KEY']}"}
+    answers = httpx.post(f"{url}/generate", json=body, headers=key, timeout=600).raise_for_status().json()
     drawn = [[entry[:2] for entry in answer["meta_info"]["output_token_logprobs"]] for answer in answers]
     logprobs, tokens = torch.tensor(drawn).cuda().unbind(-1)
     return tokens.long(), logprobs

@@ -1,6 +1,9 @@
 """Tokens a second from SGLang with the serving plugin, beside the same server in BF16, on one GPU.
 
     python -m benchmarks.serving.rollouts
+    python -m benchmarks.serving.rollouts --recipe nvfp4-rl-kv4 --against nvfp4-rl
+
+A recipe with a quantized KV cache runs in bitwise mode, and any other with SGLang's own attention.
 
 The weights are random, and the same on both sides. Every sequence has a prompt of its own. For the long
 responses, each server runs as many sequences as its KV cache holds to the end. Both caches are smaller by
@@ -17,6 +20,7 @@ import torch
 
 from benchmarks.serving.random_model import lean_model
 from benchmarks.serving.server import Server, command_line, model_config, weightless_checkpoint, work_folder
+from megatron_nvfp4 import apply_recipe
 from megatron_nvfp4.models import plan_model
 from megatron_nvfp4.models.parallelism import Parallelism
 from megatron_nvfp4.sync import SGLangEngine, WeightSync
@@ -85,6 +89,7 @@ def measure(server, config, arguments, name):
 def main():
     parser = command_line(__doc__, layers=48)
     parser.add_argument("--sequences", type=int, nargs="+", default=[8, 64, 256])
+    parser.add_argument("--against", default="bf16", help="a recipe whose KV cache is BF16")
     parser.add_argument("--tokens", type=int, default=256)
     parser.add_argument("--long-tokens", type=int, default=8192, help="0 leaves the long responses out")
     parser.add_argument("--rounds", type=int, default=2)
@@ -95,15 +100,17 @@ def main():
     with work_folder(arguments) as folder, megatron_ranks(Parallelism(), seed=0):
         chunks = lean_model(config, distinct_layers=1)
         print(f"The source of the weights holds {torch.cuda.memory_reserved() / 2**30:.1f} GiB of the GPU.")
-        for recipe in (arguments.recipe, "bf16"):
+        for recipe in (arguments.against, arguments.recipe):
+            if bitwise := bool(plan_model(recipe, config).cache_formats):
+                apply_recipe(chunks, recipe, backend="reference", quiet=True)  # or the sync would refuse it
             checkpoint = weightless_checkpoint(folder / recipe, config, recipe)
             with Server(
-                arguments, checkpoint, recipe, ROUTES_FLAG, *flags, plugin=recipe != "bf16"
+                arguments, checkpoint, recipe, ROUTES_FLAG, *flags, plugin=recipe != "bf16", bitwise=bitwise
             ) as server:
                 fill(server.wait(), chunks, config, recipe)
                 rates[recipe] = measure(server, config, arguments, recipe)
     for case, rate in rates[arguments.recipe].items():
-        print(f"{case}: {rate / rates['bf16'][case]:.2f} times BF16")
+        print(f"{case}: {rate / rates[arguments.against][case]:.2f} times {arguments.against.upper()}")
 
 
 if __name__ == "__main__":

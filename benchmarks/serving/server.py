@@ -75,7 +75,7 @@ class Server:
         command = [
             *shlex.split(arguments.launcher),
             *("--model-path", str(checkpoint), "--host", "127.0.0.1", "--port", str(arguments.port)),
-            *("--admin-api-key", key, "--skip-tokenizer-init", "--skip-server-warmup"),
+            *("--skip-tokenizer-init", "--skip-server-warmup"),
             *settings.args,
             *map(str, flags),
             *shlex.split(arguments.flags),
@@ -87,7 +87,7 @@ class Server:
         with self.log.open("wb") as log:
             self._process = subprocess.Popen(
                 command,
-                env=os.environ | settings.env | loopback,
+                env=os.environ | settings.env | loopback | {"SGLANG_ADMIN_API_KEY": key},
                 stdout=log,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,

@@ -4,7 +4,6 @@ recipe: nvfp4-rl
 model: ibm-granite/granite-3.1-1b-a400m-instruct
 prompts: ../prompts/arithmetic.jsonl
 steps: 2
-bitwise: auto
 rollout:
   prompts_per_step: 4
   samples_per_prompt: 4

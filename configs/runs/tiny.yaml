@@ -4,7 +4,6 @@ version: 1
 recipe: nvfp4-rl
 model: ../models/tiny.json
 steps: 40
-bitwise: auto
 sorting:
   warmup_steps: 150
 rollout:

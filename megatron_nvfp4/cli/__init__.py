@@ -1,6 +1,5 @@
 """The `megatron-nvfp4` command. Each command imports what it needs when it runs, so start-up stays quick."""
 
-import codecs
 import io
 import sys
 import warnings
@@ -13,6 +12,7 @@ from megatron_nvfp4.cli import (
     audit,
     doctor,
     emit,
+    evaluate,
     export,
     launch,
     plan,
@@ -42,6 +42,7 @@ app = typer.Typer(
 app.command()(recipes.recipes)
 app.command()(plan.plan)
 app.command()(train.train)
+app.command()(evaluate.evaluate)
 app.command()(export.export)
 app.command(context_settings=run.CONTEXT_SETTINGS)(run.run)
 app.command()(emit.emit)
@@ -57,8 +58,8 @@ app.command()(launch.job)
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Exits with 0 if all is well, 1 for findings or a failed run, and 2 for bad input."""
-    if isinstance(sys.stdout, io.TextIOWrapper) and codecs.lookup(sys.stdout.encoding).name == "ascii":
-        # Batch jobs often run in the C locale, and every file that we print is read back as UTF-8.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Every file that we print is read back as UTF-8, whatever the locale of a batch job.
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     standard_format = warnings.formatwarning
 

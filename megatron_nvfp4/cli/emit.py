@@ -19,7 +19,7 @@ def emit(
         typer.Option(
             "--for",
             metavar="TARGET",
-            help="The tool to set up: megatron, miles, nemo-rl, sglang, sglang-online or vllm.",
+            help="The tool to set up: megatron, miles, nemo-rl, sglang, sglang-online, verl or vllm.",
         ),
     ],
     engine_gpus: Annotated[int, typer.Option(min=1, help="The number of GPUs that one engine uses.")] = 1,
@@ -31,8 +31,8 @@ def emit(
         bool,
         typer.Option(
             "--plugin",
-            help="Make the target load this package, which applies the recipe. For sglang and vllm, this "
-            "selects the serving plugin, which needs no Blackwell GPU.",
+            help="Make the target load this package, which applies the recipe and needs no Blackwell "
+            "GPU. For a framework, this covers its trainer and its engine. verl always has it.",
         ),
     ] = False,
     bitwise: Annotated[

@@ -5,7 +5,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from megatron_nvfp4.cli.options import RECIPE_HELP
+from megatron_nvfp4.cli.options import (
+    RECIPE_HELP,
+    ChangeDataOption,
+    ChangeModelOption,
+    ChangeRewardOption,
+    asked_for,
+)
 from megatron_nvfp4.cli.output import printable
 
 if TYPE_CHECKING:
@@ -57,6 +63,9 @@ def launch(
         bool,
         typer.Option("--ignore-memory", help="Start the job even if it is estimated not to fit its GPUs."),
     ] = False,
+    change_model: ChangeModelOption = False,
+    change_reward: ChangeRewardOption = False,
+    change_data: ChangeDataOption = False,
 ) -> None:
     """Start a training run as a Slurm job, or on this machine.
 
@@ -76,11 +85,17 @@ def launch(
         out=out,
         resume=resume,
         ignore_memory=ignore_memory,
+        changes=asked_for(model=change_model, reward=change_reward, data=change_data),
     )
+    for notice in planned.notices:
+        logging.getLogger(__name__).info(notice)
     for warning in planned.warnings:
         logging.getLogger(__name__).warning(warning)
     if planned.memory:
         logging.getLogger(__name__).info("The trainer will need about %s on each GPU.", planned.memory)
+    if planned.memory and planned.memory.host:
+        on_host = planned.memory.host / 2**30
+        logging.getLogger(__name__).info("Each of its ranks will keep %.1f GiB in host memory.", on_host)
     folder, on_slurm = planned.folder, planned.cluster.scheduler == "slurm"
     if on_slurm:
         import_nemo_run_without_torch()

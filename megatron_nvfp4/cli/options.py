@@ -16,6 +16,10 @@ def with_demo_model(model: str | None) -> str | None:
     return model
 
 
+def asked_for(**flags: bool) -> list[str]:
+    return [name for name, is_set in flags.items() if is_set]
+
+
 _MODEL = typer.Option(
     "--model",
     metavar="MODEL",
@@ -28,6 +32,19 @@ ModelOption = Annotated[str, _MODEL]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
 ChangeRecipeOption = Annotated[
     bool, typer.Option("--change-recipe", help="Allow resuming a checkpoint that has another recipe.")
+]
+ChangeModelOption = Annotated[
+    bool,
+    typer.Option(
+        "--change-model",
+        help="Allow resuming with another model's config and tokenizer. The weights stay the run's.",
+    ),
+]
+ChangeRewardOption = Annotated[
+    bool, typer.Option("--change-reward", help="Allow resuming with another reward.")
+]
+ChangeDataOption = Annotated[
+    bool, typer.Option("--change-data", help="Allow resuming with other prompts, labels or template options.")
 ]
 RunConfigArgument = Annotated[
     str | None,

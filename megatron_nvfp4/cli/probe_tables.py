@@ -13,6 +13,10 @@ _RECIPE_COLUMNS = {
     "mismatch_kl": ("Mismatch KL", "#.3g"),
     "mismatch_gap": ("Mismatch gap", "#.3g"),
 }
+_CACHE_COLUMNS = {
+    "kv_cache_bytes": ("KV cache bytes a token", ","),
+    "kv_cache_kl": ("KL of the cache alone", ".2g"),
+}
 _LAYER_COLUMNS = {
     "weight_error": ("Weight error", ".2%"),
     "share_of_four": ("Choosing 4", ".1%"),
@@ -26,8 +30,11 @@ def print_report(report: dict[str, Any], with_layers: bool) -> None:
     sample = f"{report['windows']} x {report['window_tokens']} tokens of {report['text']}"
     print(printable(f"{report['model']} on {sample}; BF16 perplexity {report['bf16_perplexity']:,.2f}\n"))
     _print_records("Recipe", report["recipes"], _RECIPE_COLUMNS)
+    if any(found["kv_cache_kl"] for found in report["recipes"].values()):
+        print()
+        _print_records("Recipe", report["recipes"], _CACHE_COLUMNS)
     for name, found in report["recipes"].items():
-        quantized = {str(layer["index"]): layer for layer in found["layers"] if layer["weight_error"]}
+        quantized = {str(one["index"]): one for one in found["layers"] if one["weight_error"] or one["kl"]}
         if with_layers and quantized:
             print(printable(f"\nQuantized layers of {name}; the KL of each alone is {report['layer_kl']}\n"))
             _print_records("Layer", quantized, _LAYER_COLUMNS)

@@ -1,3 +1,6 @@
+import logging
+import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -5,11 +8,15 @@ import typer
 
 from megatron_nvfp4.cli.options import (
     RECIPE_HELP,
+    ChangeDataOption,
+    ChangeModelOption,
     ChangeRecipeOption,
+    ChangeRewardOption,
     OptionalModelOption,
     OverridesOption,
     PromptsOption,
     RunConfigArgument,
+    asked_for,
 )
 
 
@@ -34,6 +41,11 @@ def train(
         ),
     ] = False,
     change_recipe: ChangeRecipeOption = False,
+    change_model: ChangeModelOption = False,
+    change_reward: ChangeRewardOption = False,
+    change_data: ChangeDataOption = False,
+    # For `launch`, whose config already holds what the job's earlier commands set.
+    complete_config: Annotated[bool, typer.Option("--complete-config", hidden=True)] = False,
 ) -> None:
     """Train a model with reinforcement learning (GRPO) under a recipe.
 
@@ -42,22 +54,31 @@ def train(
     """
     from megatron_nvfp4.errors import InputError
     from megatron_nvfp4.rl.output.run_folder import RunFolder
-    from megatron_nvfp4.rl.setup.config import load_run_config
     from megatron_nvfp4.rl.setup.preflight import prepare_run
+    from megatron_nvfp4.rl.setup.saved_settings import requested_settings
     from megatron_nvfp4.trainer.notices import silence_upstream_notices
 
     if resume and out is None:
         raise InputError("--resume needs the run's folder. Name it with --out.")
-    if resume and out is not None and config is None and RunFolder(out).holds_run():
-        config = str(RunFolder(out).settings)
-    if resume and not (config or recipe or model):
+    saved = RunFolder(out).settings if resume and out and RunFolder(out).holds_run() else None
+    if resume and not (saved or config or recipe or model):
         raise InputError(
             f"{out} holds no run. Check the path, or name a config or a recipe to start one there."
         )
-    settings = load_run_config(config, overrides or (), recipe=recipe, model=model, prompts=prompts)
+    requested = requested_settings(
+        None if complete_config else saved,
+        config,
+        overrides or (),
+        recipe=recipe,
+        model=model,
+        prompts=prompts,
+    )
+    if requested.kept and os.environ.get("RANK", "0") == "0":
+        logging.getLogger(__name__).info("Keeping what earlier commands set: %s.", ", ".join(requested.kept))
     silence_upstream_notices()
-    run = prepare_run(settings, out, resume=resume, change_recipe=change_recipe)
+    changes = asked_for(recipe=change_recipe, model=change_model, reward=change_reward, data=change_data)
+    run = prepare_run(requested.config, out, resume=resume, changes=changes)
 
     from megatron_nvfp4.rl import loop
 
-    loop.train(run)
+    loop.train(replace(run, command_line=requested.command_line))

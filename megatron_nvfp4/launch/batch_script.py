@@ -98,7 +98,7 @@ def slurm_executor(job: Job) -> "SlurmExecutor":
         account=cluster.account,
         partition=cluster.partition,
         time=cluster.time,
-        nodes=sum(role.nodes for role in job.roles),
+        nodes=job.nodes,
         ntasks_per_node=1,
         # sbatch refuses two requests for GPUs.
         gpus_per_node=None
@@ -153,6 +153,7 @@ def _for_role(job: Job, role: Role, executor: "SlurmExecutor") -> "SlurmExecutor
         # A finished node must not start a clock for one that is still saving.
         "--wait=0",
         "--export=ALL",
+        *["--overlap"] * any(other.on_trainer_nodes for other in job.roles),
         # Since Slurm 22.05, srun does not inherit this from sbatch.
         '${SLURM_CPUS_PER_TASK:+--cpus-per-task="$SLURM_CPUS_PER_TASK"}',
         *map(shlex.quote, executor.srun_args or []),
@@ -187,6 +188,7 @@ def _setup(job: Job, further_lines: str | None) -> str:
         ).strip(),
     ]
     for role in job.roles:
+        first = 0 if role.on_trainer_nodes else first
         lines.append(f'{role.name}=("${{nodes[@]:{first}:{role.nodes}}}")')
         lines.append(f'export {NODES_VARIABLES[role.name]}="$(with_addresses "${{{role.name}[@]}}")"')
         first += role.nodes

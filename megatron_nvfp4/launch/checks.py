@@ -1,20 +1,24 @@
 """What is refused before a job waits in a queue."""
 
-import math
 import os
 import re
+from dataclasses import replace
 from importlib.metadata import entry_points
 from pathlib import Path
 
+from megatron_nvfp4.audit.engine_flags import flag_values
 from megatron_nvfp4.audit.launch import Launch
 from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.files.hub import has_weights
 from megatron_nvfp4.launch.cluster import BLACKWELL, GENERATIONS, Cluster
 from megatron_nvfp4.launch.job import NODES_VARIABLES
+from megatron_nvfp4.launch.placement import engine_nodes
 from megatron_nvfp4.recipe import PrecisionPlan
 from megatron_nvfp4.recipe.python_rules import ENTRY_POINT_GROUP as RULES_GROUP
 from megatron_nvfp4.rl.setup.config import RunConfig
 from megatron_nvfp4.targets.engine import KEY_VARIABLE, NCCL_VARIABLES
+from megatron_nvfp4.targets.limits import NO_PREFILL_GRAPHS, Engine, Setup, require_within_limits
+from megatron_nvfp4.targets.server_flags import require_trainers_policy
 from megatron_nvfp4.targets.transformer_engine import process_environment
 from megatron_nvfp4.tasks.rewards import is_only_registered
 
@@ -28,38 +32,17 @@ _OWN_ENGINE_FLAGS = (
 )
 
 
-def ranks_per_node(config: RunConfig, cluster: Cluster) -> int:
-    job, parallel = config.job, config.parallel
-    if not cluster.gpus_per_node:
-        return job.ranks_per_node or math.lcm(parallel.fewest_ranks, job.trainer_nodes) // job.trainer_nodes
-    shared = job.engine_gpus if cluster.scheduler == "local" and job.engine_nodes else 0
-    free = cluster.gpus_per_node - shared
-    if (job.ranks_per_node or 1) > free:
-        raise InputError(
-            f"A node has {cluster.gpus_per_node} GPUs, too few for {job.ranks_per_node or 1} trainer rank(s)"
-            f"{f' and an engine of {shared}' if shared else ''}. Lower job.ranks_per_node."
-        )
-    return job.ranks_per_node or free
-
-
-def servers_per_node(config: RunConfig, cluster: Cluster) -> int:
-    if not (cluster.gpus_per_node and config.job.engine_nodes):
-        return 1
-    free = cluster.gpus_per_node - (ranks_per_node(config, cluster) if cluster.scheduler == "local" else 0)
-    if free % config.job.engine_gpus:
-        raise InputError(
-            f"job.engine_gpus is {config.job.engine_gpus}, which does not divide the {free} GPUs that the "
-            "engines have on a node. Choose a divisor."
-        )
-    return free // config.job.engine_gpus
-
-
 def check_roles(config: RunConfig, cluster: Cluster) -> None:
     job, engine = config.job, config.engine
     if cluster.scheduler == "local" and max(job.trainer_nodes, job.engine_nodes) > 1:
         raise InputError(
             f"The run asks for {job.trainer_nodes} trainer and {job.engine_nodes} engine nodes, and a local "
             "cluster is one machine. Use a Slurm cluster, or lower job.trainer_nodes and job.engine_nodes."
+        )
+    if engine.colocate and job.engine_nodes not in (0, engine_nodes(config) * (not engine.urls)):
+        raise InputError(
+            f"With engine.colocate the servers run on the trainer's {job.trainer_nodes} node(s), but "
+            f"job.engine_nodes is {job.engine_nodes}. Set it to 0."
         )
     if job.script_args and not job.script:
         raise InputError("job.script_args is set, but job.script is not. Name the script.")
@@ -68,12 +51,17 @@ def check_roles(config: RunConfig, cluster: Cluster) -> None:
             "The run has engine nodes or URLs, but the built-in sampler would run. Set engine.kind=sglang, "
             "or job.engine_nodes=0 and no engine.urls."
         )
-    if engine.kind == "sglang" and bool(job.engine_nodes) == bool(engine.urls):
+    if engine.kind == "vllm" and (job.engine_nodes or not engine.urls):
+        raise InputError(
+            "A job starts only SGLang servers. Set engine.kind=sglang, or start vLLM yourself and set "
+            "engine.urls and job.engine_nodes=0."
+        )
+    if engine.kind == "sglang" and bool(engine_nodes(config)) == bool(engine.urls):
         raise InputError(
             "engine.kind is sglang: set either job.engine_nodes, to start servers, or engine.urls, for "
             "servers that already run."
         )
-    if not job.engine_nodes:
+    if not engine_nodes(config):
         return
     if engine.transport == "tensors":
         raise InputError("engine.transport=tensors needs a server on the trainer's own GPU. Use broadcast.")
@@ -105,7 +93,9 @@ def serves_through_plugin(config: RunConfig, cluster: Cluster, plan: PrecisionPl
     needs = {
         f"SGLang's own kernels for '{plan.recipe.name}' need Blackwell. On {cluster.gpu} it falls back to "
         "Marlin, which ignores quantized activations and cannot take live updates": lacks_kernels,
+        "Only the serving plugin quantizes a recipe's kv_cache": bool(plan.cache_formats),
         "Only the serving plugin computes the trainer's very bits": config.bitwise is True,
+        "Only the serving plugin takes updates from a trainer on its own GPU": config.engine.colocate,
         "Only the serving plugin digests its weights": config.engine.check == "digest",
     }
     reason = next((reason for reason, holds in needs.items() if holds), None)
@@ -181,7 +171,7 @@ def check_registrations(config: RunConfig, plan: PrecisionPlan) -> None:
         )
 
 
-def check_engine_flags(words: list[str]) -> None:
+def check_engine_flags(words: list[str], through_plugin: bool, plan: PrecisionPlan) -> None:
     flags = Launch(source="job.engine_args", words=words)
     if joined := next(filter(None, (re.match(r"(--[\w-]+)\s", word) for word in words)), None):
         raise InputError(f"job.engine_args holds {joined[1]} and its value as one item. Make them two.")
@@ -195,6 +185,12 @@ def check_engine_flags(words: list[str]) -> None:
             "job.engine_args chooses Marlin, which repacks its weights and cannot take live updates. Remove "
             "that flag: on GPUs before Blackwell the job uses the serving plugin."
         )
+    if through_plugin:
+        # `emit` adds that flag, and asks whether the mode is on where a quantized cache needs it.
+        values = flag_values(replace(flags, words=[NO_PREFILL_GRAPHS, *words]), "sglang")
+        engine = Engine("sglang", flags=values)
+        require_within_limits(Setup(plan=plan, bitwise=bool(plan.cache_formats), engine=engine))
+    require_trainers_policy("sglang", "A server", flag_values(flags, "sglang"))
     if own := [flag for flag in _OWN_ENGINE_FLAGS if flags.has(flag)]:
         raise InputError(
             f"job.engine_args holds {own[0]}, which follows from the recipe, job.engine_gpus and the "

@@ -41,6 +41,7 @@ _MEMORY_GIB = {
     "b300": 268,
     "gb300": 277,
 }
+_HOST_GIB_FOR_A_GPU = 128
 GPU_REQUEST = "gpus-per-node"
 
 # `launch` decides these, and the roles' placement and the requeueing depend on them.
@@ -144,6 +145,8 @@ class Cluster(Section):
     gpu: Annotated[str, AfterValidator(_gpu)] | None = None
     gpus_per_node: NonNegativeInt = 0
     gpu_memory_gib: PositiveFloat | None = None
+    host_memory_gib: PositiveFloat | None = None
+    """Of one node."""
     jobs_folder: _Line = "runs"
     account: _Line | None = None
     partition: _Line | None = None
@@ -161,6 +164,10 @@ class Cluster(Section):
     @property
     def memory_gib(self) -> float:
         return self.gpu_memory_gib or _MEMORY_GIB[str(self.gpu)]
+
+    @property
+    def node_memory_gib(self) -> float:
+        return self.host_memory_gib or _HOST_GIB_FOR_A_GPU * self.gpus_per_node
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

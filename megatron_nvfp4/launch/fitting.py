@@ -1,22 +1,24 @@
 """Whether a job fits its model's positions and its GPUs' memory, and which layout would."""
 
 from collections.abc import Iterator
-from itertools import product
+from dataclasses import replace
 from typing import Any
 
 from megatron_nvfp4.errors import InputError
-from megatron_nvfp4.launch.checks import ranks_per_node
+from megatron_nvfp4.launch import placement
 from megatron_nvfp4.launch.cluster import Cluster
-from megatron_nvfp4.models.memory import Memory, MemoryModel
-from megatron_nvfp4.models.parallelism import Parallelism
+from megatron_nvfp4.models.layouts import divisors, layouts
+from megatron_nvfp4.models.memory import COMMUNICATOR_BYTES, USABLE_SHARE, Memory, MemoryModel
 from megatron_nvfp4.models.shapes import ModelShapes
 from megatron_nvfp4.recipe import PrecisionPlan
 from megatron_nvfp4.rl.setup.config import RunConfig
 from megatron_nvfp4.rl.setup.layout_check import check_ranks
 from megatron_nvfp4.rl.setup.workload import longest_sequence, workload_of
 
-# The rest goes to CUDA's context, NCCL's buffers and gaps between allocations.
-_USABLE_SHARE = 0.92
+_GIB = 2**30
+# Guesses. A server beside a trainer has its own context, CUDA graphs and activations, and keeps them asleep.
+_SERVER_OVERHEAD = 6 * _GIB
+_HOST_BYTES_FOR_A_PROCESS = 4 * _GIB
 _MOST_NODES = 256
 _OVERRIDE = "Pass --ignore-memory to submit it anyway."
 
@@ -40,79 +42,118 @@ def check_positions(config: RunConfig, shapes: ModelShapes) -> list[str]:
 class Fitting:
     def __init__(self, config: RunConfig, cluster: Cluster, shapes: ModelShapes, plan: PrecisionPlan) -> None:
         self._config, self._cluster, self._shapes, self._plan = config, cluster, shapes, plan
-        self._model, self._usable = MemoryModel(plan, shapes), _USABLE_SHARE * cluster.memory_gib * 2**30
+        self._model, self._usable = MemoryModel(plan, shapes), USABLE_SHARE * cluster.memory_gib * _GIB
+        self._room = f"{self._usable / _GIB:,.1f} GiB of the {cluster.memory_gib:g} on one {cluster.gpu}"
 
     def trainer(self, config: RunConfig | None = None) -> Memory:
         config = config or self._config
-        return self._model.trainer(workload_of(config, len(self._shapes.layer_names), self._ranks(config)))
+        layers, engine_ranks = len(self._shapes.layer_names), placement.engine_ranks(config, self._cluster)
+        work = workload_of(config, layers, self._ranks(config), engine_ranks)
+        if config.engine.colocate:
+            weights = self._model.engine_bytes(0) // config.job.engine_gpus
+            work = replace(work, sleeping_engine_bytes=weights + _SERVER_OVERHEAD + COMMUNICATOR_BYTES)
+        return self._model.trainer(work)
+
+    def share_for_a_server(self) -> float:
+        """Of a GPU, for its weights and KV cache: all that the trainer leaves while the server samples."""
+        left = self._usable - self.trainer().while_servers_sample - _SERVER_OVERHEAD - COMMUNICATOR_BYTES
+        return max(left / (self._cluster.memory_gib * _GIB), 0.01)
 
     def require_fit(self) -> None:
-        room = (
-            f"{self._usable / 2**30:,.1f} GiB of the {self._cluster.memory_gib:g} on one {self._cluster.gpu}"
-        )
-        if (needed := self.trainer()).total > self._usable:
-            raise InputError(
-                f"The trainer needs about {needed} on each GPU, and can use {room}.\n"
-                f"{self._remedy()}\n{_OVERRIDE}"
-            )
-        job, engine = self._config.job, self._model.engine_bytes(longest_sequence(self._config))
-        if job.engine_nodes and engine > job.engine_gpus * self._usable:
-            fitting = (
-                count for count in _divisors(self._cluster.gpus_per_node) if engine <= count * self._usable
-            )
+        if shortage := self._shortage(self._config):
+            raise InputError(f"{shortage}\n{self._remedy()}\n{_OVERRIDE}")
+        job = self._config.job
+        engine = self._model.engine_bytes(longest_sequence(self._config))
+        usable = self._usable - COMMUNICATOR_BYTES
+        if placement.engine_nodes(self._config) and engine > job.engine_gpus * usable:
+            fitting = (count for count in self._server_sizes(_MOST_NODES) if engine <= count * usable)
             count = next(fitting, None)
-            remedy = f"It fits with --set job.engine_gpus={count}." if count else "No node can hold a server."
+            remedy = f"It fits with --set job.engine_gpus={count}" if count else "No server can hold it"
+            if (nodes := (count or 0) // self._cluster.gpus_per_node) and job.engine_nodes % nodes:
+                remedy += f" --set job.engine_nodes={nodes}"
             raise InputError(
-                f"A server needs about {engine / job.engine_gpus / 2**30:,.1f} GiB on each GPU for its "
-                f"weights and one sequence, and can use {room}.\n{remedy}\n{_OVERRIDE}"
+                f"A server needs about {engine / job.engine_gpus / _GIB:,.1f} GiB on each GPU for its "
+                f"weights and one sequence, and can use {self._room}.\n{remedy}.\n{_OVERRIDE}"
             )
+
+    def _shortage(self, config: RunConfig) -> str | None:
+        """On a trainer's node."""
+        needed, ranks = self.trainer(config), placement.ranks_per_node(config, self._cluster)
+        if needed.total > self._usable:
+            return f"The trainer needs about {needed} on each GPU, and can use {self._room}."
+        if config.engine.colocate:
+            cache = self._model.engine_bytes(longest_sequence(config)) - self._model.engine_bytes(0)
+            sampling = needed.while_servers_sample + needed.sleeping_engine + cache / config.job.engine_gpus
+            if sampling > self._usable:
+                return (
+                    f"While a server samples one sequence, it and the trainer need about "
+                    f"{sampling / _GIB:,.1f} GiB on each GPU, and can use {self._room}."
+                )
+        on_host = ranks * (needed.host + _HOST_BYTES_FOR_A_PROCESS * (1 + config.engine.colocate))
+        if needed.host and on_host > self._cluster.node_memory_gib * _GIB:
+            return (
+                f"A trainer's node needs about {on_host / _GIB:,.0f} GiB of host memory, and is taken to "
+                f"have {self._cluster.node_memory_gib:g}. If it has more, set the cluster's host_memory_gib."
+            )
+        return None
 
     def _ranks(self, config: RunConfig) -> int:
-        return config.job.trainer_nodes * ranks_per_node(config, self._cluster)
+        return config.job.trainer_nodes * placement.ranks_per_node(config, self._cluster)
+
+    def _server_sizes(self, nodes: int) -> list[int]:
+        per_node = self._cluster.gpus_per_node
+        sizes = [*divisors(per_node), *(per_node * count for count in divisors(nodes)[1:])]
+        return [size for size in sizes if not self._shapes.experts % size]
 
     def _remedy(self) -> str:
-        """The fewest nodes that do, with the fewest changes."""
-        now, nodes = self._config.job.trainer_nodes, range(self._config.job.trainer_nodes, _MOST_NODES + 1)
-        counts = [count for count in nodes if count == now or count.bit_count() == 1]
-        for count in counts[: 1 if self._cluster.scheduler == "local" else None]:
-            for changes in sorted(self._changes(count), key=len):
+        """The first arrangement that does, with the fewest changes."""
+        written = self._config.model_dump()
+        for arrangement in self._arrangements():
+            tried = (_differences(written, arrangement | more) for more in self._changes(arrangement))
+            for changes in sorted(tried, key=len):
                 config = _changed(self._config, changes)
                 try:
+                    if self._shortage(config):
+                        continue
                     check_ranks(config, self._shapes, self._plan, self._ranks(config))
                 except InputError:
                     continue
-                if (needed := self.trainer(config).total) <= self._usable:
-                    flags = " ".join(f"--set {key}={_spelt(value)}" for key, value in changes.items())
-                    return f"It fits, in about {needed / 2**30:,.1f} GiB, with {flags}"
+                flags = " ".join(f"--set {key}={_spelt(value)}" for key, value in changes.items())
+                return f"It fits, in about {self.trainer(config).total / _GIB:,.1f} GiB, with {flags}"
         return "No layout that we tried fits. Lower rollout.max_new_tokens, or sample on engine nodes."
 
-    def _changes(self, nodes: int) -> Iterator[dict[str, Any]]:
-        config, per_node = self._config, ranks_per_node(self._config, self._cluster)
-        ranks, length, written = nodes * per_node, longest_sequence(config), config.model_dump()
-        thrifty: dict[str, Any] = {"job.trainer_nodes": nodes}
-        thrifty["optimizer.distributed"] = config.optimizer.name == "adam"
-        thrifty["recompute"] = config.optimizer.trainable_layers is None
+    def _arrangements(self) -> Iterator[dict[str, Any]]:
+        """First those on the nodes that the job has, then those on more."""
+        config, job, local = self._config, self._config.job, self._cluster.scheduler == "local"
+        offloading = [{}, *[{"optimizer.offload": True}] * (config.optimizer.name == "adam")]
+
+        def colocated(nodes: int) -> Iterator[dict[str, Any]]:
+            shared = {"engine.colocate": True, "job.trainer_nodes": nodes, "job.engine_nodes": 0}
+            for gpus in (size for size in self._server_sizes(nodes) if size >= job.engine_gpus):
+                yield from (shared | {"job.engine_gpus": gpus} | more for more in offloading)
+
+        yield from offloading
+        can_share = not config.asynchronous.max_staleness and job.engine_plugin is not False
+        if placement.engine_nodes(config) and can_share:
+            yield from colocated(
+                job.trainer_nodes + job.engine_nodes * (not local and not config.engine.colocate)
+            )
+        for nodes in () if local else range(job.trainer_nodes + 1, _MOST_NODES + 1):
+            if nodes.bit_count() == 1:
+                yield from colocated(nodes) if config.engine.colocate else [{"job.trainer_nodes": nodes}]
+
+    def _changes(self, arrangement: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        config = _changed(self._config, arrangement)
+        per_node = placement.ranks_per_node(config, self._cluster)
+        ranks, length = self._ranks(config), longest_sequence(config)
+        thrifty: dict[str, Any] = {"recompute": config.optimizer.trainable_layers is None}
+        if not config.optimizer.offload:
+            thrifty["optimizer.distributed"] = config.optimizer.name == "adam"
         if workload_of(config, len(self._shapes.layer_names), ranks).tokens > max(length, 8192):
             thrifty["optimizer.micro_batch_tokens"] = max(length, 8192)
-        yield from (_differences(written, changes) for changes in ({"job.trainer_nodes": nodes}, thrifty))
-        for pipeline, context, tensor in product(_divisors(ranks), (1, 2, 4, 8), _divisors(per_node)):
-            if pipeline > len(self._shapes.layer_names) or ranks % (pipeline * context * tensor):
-                continue
-            for expert in (size for size in _divisors(ranks // pipeline) if not self._shapes.experts % size):
-                sizes = Parallelism(tensor=tensor, context=context, expert=expert, pipeline=pipeline)
-                uneven = _uneven_stages(len(self._shapes.layer_names), pipeline)
-                layout = {f"parallel.{name}": size for name, size in (sizes.model_dump() | uneven).items()}
-                yield _differences(written, thrifty | layout)
-
-
-def _uneven_stages(layers: int, stages: int) -> dict[str, int]:
-    """The last stage takes what is left over, where the layers do not divide."""
-    last = layers - (stages - 1) * -(-layers // stages)
-    return {"last_stage_layers": last} if layers % stages and last > 0 else {}
-
-
-def _divisors(number: int) -> list[int]:
-    return [divisor for divisor in range(1, number + 1) if not number % divisor]
+        yield from ({}, thrifty)
+        for layout in layouts(self._shapes, ranks, per_node):
+            yield thrifty | {f"parallel.{name}": size for name, size in layout.model_dump().items()}
 
 
 def _differences(written: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from megatron_nvfp4.launch.cluster import Cluster, Software
 from megatron_nvfp4.models.memory import Memory
+from megatron_nvfp4.rl.setup.saved_settings import COMMAND_LINE_NAME
 
 RECORD_VERSION = 1
 
@@ -21,6 +22,7 @@ class JobFolder:
         self.files = path / "job"
         self.batch_script = self.files / "job.sbatch"
         self.settings = self.files / "run.yaml"
+        self.command_line = self.files / COMMAND_LINE_NAME
         self.planned_model = self.files / "planned_model.json"
         self.record = self.files / "job.json"
         self.stop_request = self.files / "stop"
@@ -38,6 +40,7 @@ class Role:
     env: dict[str, str]
     command: list[str]
     """The supervisor of one node, then `--`, then what it starts."""
+    on_trainer_nodes: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,9 +54,16 @@ class Job:
     """The paths that must exist on the cluster, by the setting that names each."""
     mounted: list[Path]
     resume: bool
+    command_line: frozenset[tuple[str, ...]]
+    """The keys of the run config that this command or an earlier one has set."""
+    notices: list[str]
     warnings: list[str]
     memory: Memory | None
     """The estimate for a trainer's GPU. None for a user's own script, and without GPUs."""
+
+    @property
+    def nodes(self) -> int:
+        return sum(role.nodes for role in self.roles if not role.on_trainer_nodes)
 
     @property
     def run_folder(self) -> Path:

@@ -5,6 +5,7 @@ import secrets
 import signal
 import subprocess
 import time
+from collections import deque
 from contextlib import suppress
 
 from megatron_nvfp4.errors import InputError, RunError
@@ -15,6 +16,7 @@ from megatron_nvfp4.targets.engine import KEY_VARIABLE
 
 # Hangs up on the role's process group once no one holds the pipe open, so even SIGKILL here ends the job.
 _TETHERED = '(read -ru {pipe}; kill -HUP 0) & exec bash "$0" {pipe}<&-'
+_LINES_OF_A_FAILURE = 40
 
 
 def run_locally(job: Job) -> None:
@@ -55,8 +57,11 @@ def run_locally(job: Job) -> None:
     if code := running[ended[0]].returncode:
         if folder.stop_request.exists():
             raise RunError(f"The job was stopped. Continue it with --resume --out {folder.path}.")
-        where = folder.logs / "engine.log" if ended[0] == "engine" else "its output above"
-        raise RunError(f"The {ended[0]} ended with exit code {code}. See {where}.")
+        if ended[0] == "trainer":
+            raise RunError(f"The trainer ended with exit code {code}. See its output above.")
+        with (folder.logs / "engine.log").open(errors="replace") as lines:
+            last = "".join(deque(lines, _LINES_OF_A_FAILURE))
+        raise RunError(f"The engine ended with exit code {code}. {lines.name} ends with:\n{last}")
 
 
 def _write_files(job: Job) -> None:

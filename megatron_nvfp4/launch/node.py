@@ -7,6 +7,7 @@ import argparse
 import json
 import logging
 import os
+import shutil
 import signal
 import sys
 import time
@@ -19,12 +20,14 @@ import httpx
 
 from megatron_nvfp4.audit.launch import Launch
 from megatron_nvfp4.errors import InputError, RunError
+from megatron_nvfp4.launch.cluster import EngineSoftware
 from megatron_nvfp4.launch.job import NODES_VARIABLES, JobFolder
 from megatron_nvfp4.launch.planning import require_agreement
+from megatron_nvfp4.launch.ports import free_ports
 from megatron_nvfp4.launch.processes import Processes, children_of
 from megatron_nvfp4.models import describe_model, plan_model
 from megatron_nvfp4.rl.setup.config import load_run_config
-from megatron_nvfp4.targets.engine import KEY_VARIABLE
+from megatron_nvfp4.targets.engine import KEY_VARIABLE, PLUGIN
 
 URLS_VARIABLE = "MEGATRON_NVFP4_ENGINE_URLS"
 _SECONDS_BETWEEN_POLLS = 0.5
@@ -42,17 +45,27 @@ class Node:
     def run(self) -> None:
         if self.options.doctor:
             backend = self.config.backend if self.options.role == "trainer" else "auto"
-            self._run_ours("doctor", "--recipe", self.config.recipe, "--backend", backend)
+            self._run_ours(
+                "doctor", "--recipe", self.config.recipe, "--backend", backend, *self._engine_checks()
+            )
         if self.options.role == "trainer":
             self._train()
         else:
             self._serve()
 
+    def _engine_checks(self) -> list[str]:
+        """A module of the user's own may start SGLang in another interpreter."""
+        python, _, module, *flags = self.command
+        if self.options.role != "engine" or module != EngineSoftware().sglang_module:
+            return []
+        return ["--engine", "sglang", "--engine-python", python, *["--plugin"] * (PLUGIN in flags)]
+
     def _train(self) -> None:
         urls = [
-            f"http://{f'[{address}]' if ':' in address else address}:{port}"
+            f"http://{_endpoint(address, port)}"
             for index, address in enumerate(_nodes("engine").values() if self.options.servers else ())
             for port in self._ports(index)
+            if index % self.options.server_nodes == 0  # a server's first node answers for it
         ]
         for url in urls:
             self._wait_for(f"a healthy engine at {url}", lambda url=url: _healthy(url))  # type: ignore[misc]
@@ -87,13 +100,23 @@ class Node:
         self._wait_for(f"the export in {checkpoint}", exported)
         python, _, module, *flags = self.command
         self._audit(checkpoint, flags)
-        shield = str(Path(__file__).with_name("outlast_sigterm.py"))
-        servers = []
-        for number, port in enumerate(self._ports(self.index)):
-            env = {"SGLANG_ADMIN_API_KEY": os.environ[KEY_VARIABLE], **self._gpus_of(number)}
-            servers.append(
-                self.processes.start([python, "-P", shield, module, *flags, f"--port={port}"], env)
-            )
+        flags += self._spanning_flags()
+        starter = str(Path(__file__).with_name("start_server.py"))
+        # SGLang compiles kernels with the `ninja` beside its interpreter, which it looks for on the PATH.
+        path = os.pathsep.join([str(Path(shutil.which(python) or python).parent), *os.get_exec_path()])
+        shared = {"SGLANG_ADMIN_API_KEY": os.environ[KEY_VARIABLE].strip(), "PATH": path}
+        servers, ports = [], self._ports(self.index)
+        for number, meeting in enumerate(free_ports(len(ports), taken=ports)):
+            command = [
+                python,
+                "-P",
+                starter,
+                module,
+                f"--nccl-port={meeting}",
+                *flags,
+                f"--port={ports[number]}",
+            ]
+            servers.append(self.processes.start(command, shared | self._gpus_of(number)))
         while not (ended := [server for server in servers if server.poll() is not None]):
             time.sleep(_SECONDS_BETWEEN_POLLS)
         # Even with 0: the first role to end decides the job's result.
@@ -112,6 +135,14 @@ class Node:
             shapes, plan_model(self.config.recipe, shapes), None, rollout, [checkpoint]
         ):
             self.say(f"warning: {caution}", logging.WARNING)
+
+    def _spanning_flags(self) -> list[str]:
+        """A server's nodes meet at its first, on a port that follows those of all servers."""
+        if (count := self.options.server_nodes) == 1:
+            return []
+        addresses, first = list(_nodes("engine").values()), self.index - self.index % count
+        meeting = _endpoint(addresses[first], self._ports(len(addresses) + first)[0])
+        return [f"--nnodes={count}", f"--node-rank={self.index - first}", f"--dist-init-addr={meeting}"]
 
     def _ports(self, node: int) -> range:
         first = self.options.port + node * self.options.servers
@@ -159,6 +190,10 @@ def _nodes(role: str) -> dict[str, str]:
     return dict(word.partition("=")[::2] for word in os.environ[NODES_VARIABLES[role]].split())
 
 
+def _endpoint(address: str, port: int) -> str:
+    return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
+
+
 def _healthy(url: str) -> bool:
     try:
         return httpx.get(f"{url}/health", timeout=30, trust_env=False).is_success
@@ -173,6 +208,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--checkpoint", type=Path)
     for flag in ("--servers", "--port", "--first-gpu", "--server-gpus"):
         parser.add_argument(flag, type=int, default=0)
+    parser.add_argument("--server-nodes", type=int, default=1)
     for flag in ("--doctor", "--script"):
         parser.add_argument(flag, action="store_true")
     logging.basicConfig(format="%(message)s")

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 from megatron_nvfp4.errors import InputError, RunError
 from megatron_nvfp4.launch.batch_script import batch_script, sbatch_command, slurm_executor
 from megatron_nvfp4.launch.job import RECORD_VERSION, Job, JobFolder
+from megatron_nvfp4.rl.setup.saved_settings import keys_in
 from megatron_nvfp4.targets.engine import KEY_VARIABLE
 
 if TYPE_CHECKING:
@@ -181,6 +182,18 @@ def _check_cluster(job: Job, shell: Shell) -> None:
     require_usable(job, shell.attempt("ls", "-A", folder.path).stdout.split("\n"), submitted)
     if submitted and (state := (earlier := SubmittedJob(shell, folder)).state()) not in _ENDED:
         raise InputError(f"Job {earlier.id} in {folder.path} is {state}. Wait for it, or cancel it first.")
+    if job.cluster.ssh and job.resume:
+        _require_earlier_settings(job, shell)
+
+
+def _require_earlier_settings(job: Job, shell: Shell) -> None:
+    folder = job.folder
+    record = json.loads(shell.attempt("cat", folder.command_line).stdout or "{}")
+    if dropped := keys_in(record, folder.command_line) - job.command_line:
+        raise InputError(
+            f"The job's earlier command set {', '.join(sorted(map('.'.join, dropped)))}. Over SSH they are "
+            f"not taken over, so give them again. {folder.settings} has their values."
+        )
 
 
 def require_usable(job: Job, entries: list[str], started: bool) -> None:

@@ -10,6 +10,7 @@ from megatron_nvfp4.cli import main
 from megatron_nvfp4.files.bundled import bundled_folder
 from megatron_nvfp4.launch import slurm_executor
 from megatron_nvfp4.launch.batch_script import batch_script
+from megatron_nvfp4.models.memory import COMMUNICATOR_BYTES
 from megatron_nvfp4.rl import register_reward
 
 QWEN = bundled_folder("configs") / "models" / "qwen3-30b-a3b.json"
@@ -50,13 +51,18 @@ def test_the_base_copy_of_the_sync_is_counted_once_over_all_ranks(plan):
     assert on_host == none and (kept - none) * 32 == pytest.approx(24.53 * 2**30, rel=0.001)
 
 
+def test_a_trainer_s_gpu_has_a_communicator_for_each_gpu_of_the_engines(plan):
+    two, four = (plan(f"job.engine_nodes={nodes}", "job.engine_gpus=2").memory for nodes in (2, 4))
+    assert four.total - two.total == two.transport == 16 * COMMUNICATOR_BYTES
+
+
 def test_plan_counts_18_bytes_for_each_parameter_and_divides_them(capsys):
     def memory(*options):
         with pytest.raises(SystemExit):
             main(["plan", "nvfp4-rl", "--model", str(QWEN), "--json", *options])
         return json.loads(capsys.readouterr().out)["memory_per_gpu"]
 
-    alone, spread = memory(), memory("--ep", "8", "--gpus", "16")
+    alone, spread = memory("--gpus", "1"), memory("--ep", "8", "--gpus", "16")
     assert alone["weights"] + alone["gradients"] + alone["optimizer"] == pytest.approx(
         18 * 30.53e9, rel=0.001
     )
@@ -64,6 +70,65 @@ def test_plan_counts_18_bytes_for_each_parameter_and_divides_them(capsys):
     assert spread["weights"] == pytest.approx(2 * (1.54e9 + 28.99e9 / 8), rel=0.001)
     long = ("--ep", "8", "--no-recompute", "--tokens", "32768")
     assert memory(*long, "--cp", "4")["working"] < 0.3 * memory(*long)["working"]
+
+
+def test_without_a_layout_plan_finds_the_fewest_gpus(capsys):
+    def memory(*options):
+        with pytest.raises(SystemExit):
+            main(["plan", "nvfp4-rl", "--model", str(QWEN), "--json", *options])
+        return json.loads(capsys.readouterr().out)["memory_per_gpu"]
+
+    found = memory()
+    assert found == memory("--gpus", "16", "--ep", str(found["layout"]["expert"]))
+    assert found["total"] < 0.92 * 80 * 2**30 < memory("--gpus", "8", "--ep", "8", "--tp", "4")["total"]
+    assert (memory("--gpu-memory-gib", "179")["gpus"], memory("--offload")["gpus"]) == (4, 4)
+
+
+def one_node(plan, *overrides):
+    return plan("cluster.gpu=h100", *overrides, base="qwen3-30b-a3b-one-node")
+
+
+def test_one_node_of_h100s_holds_both_sides_in_turn(plan):
+    job = one_node(plan)
+    script, server = batch_script(job, slurm_executor(job)), job.roles[1].command
+    assert "#SBATCH --nodes=1\n" in script and script.count("--overlap") == 2
+    assert script.count('=("${nodes[@]:0:1}")') == 2
+    assert {"--enable-memory-saver", "megatron_nvfp4"} <= set(server) and "--servers 8" in " ".join(server)
+    share = float(server[server.index("--mem-fraction-static") + 1])
+    assert 0.6 < share < 0.9 - job.memory.while_servers_sample / (80 * 2**30)
+    assert job.memory.optimizer == 0 and 8 * job.memory.host > 16 * 30.5e9
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cause", "advice"),
+    [
+        ("optimizer.offload=false", "The trainer needs", "with --set optimizer.offload=true\n"),
+        ("cluster.gpu_memory_gib=64", "sleeping engine", "job.engine_gpus=2"),
+        ("cluster.host_memory_gib=256", "host memory", "job.trainer_nodes="),
+    ],
+)
+def test_a_colocated_job_that_cannot_fit_gets_advice_that_does(plan, overrides, cause, advice):
+    with pytest.raises(InputError, match=cause) as refusal:
+        one_node(plan, overrides)
+    assert advice in str(refusal.value)
+    one_node(plan, overrides, *re.findall(r"--set (\S+)", str(refusal.value)))
+
+
+def test_the_advice_keeps_to_the_nodes_that_a_job_has(plan):
+    given = ("cluster.gpu=h100", "cluster.host_memory_gib=400", "job.trainer_nodes=1", "job.engine_nodes=1")
+    with pytest.raises(InputError, match=r"engine\.colocate=true") as refusal:
+        plan(*given)
+    assert plan(*given, *re.findall(r"--set (\S+)", str(refusal.value))).nodes == 2
+
+
+def test_a_server_spans_as_many_nodes_as_have_its_gpus(plan):
+    trainer, engine = (
+        " ".join(role.command) for role in plan("job.engine_gpus=16", "job.engine_nodes=4").roles
+    )
+    assert "--servers 1 --port 30000 --server-nodes 2" in trainer
+    assert "--server-gpus 8" in engine and "--tp-size 16" in engine
+    with pytest.raises(InputError, match=r"spans 2 nodes.*job\.engine_nodes \(3\)"):
+        plan("job.engine_gpus=16", "job.engine_nodes=3")
 
 
 def test_what_only_this_process_knows_is_refused_here(plan, tmp_path):

@@ -14,6 +14,7 @@ from megatron_nvfp4.models import describe_model, plan_model
 from megatron_nvfp4.recipe.loading import recipe_from_yaml
 from megatron_nvfp4.rl.setup.config import load_run_config
 from megatron_nvfp4.targets.emit import emit
+from megatron_nvfp4.targets.engine import lacks_nvlink
 from megatron_nvfp4.targets.settings import Request
 from tests.models.configs import small_config
 
@@ -25,9 +26,10 @@ def test_every_shipped_run_is_valid(name, tmp_path):
     config = load_run_config(name)
     if not (config.job.config_json or Path(config.model).exists()):
         return  # planning would download its config.json
-    job = plan_job(name, "slurm", overrides=["cluster.gpu=h100"] * name.endswith("h100"))
+    job = plan_job(name, "slurm", overrides=["cluster.gpu=h100"] * (name != "qwen3-30b-a3b"))
     (frozen := tmp_path / "frozen.yaml").write_text(job.files[job.folder.settings])
-    moved = {"job", "model"}
+    moved = {"job", "model", "bitwise"}
+    assert load_run_config(frozen).bitwise == ("auto" if len(job.roles) == 1 else name != "qwen3-30b-a3b")
     assert load_run_config(frozen).model_dump(exclude=moved) == config.model_dump(exclude=moved)
 
 
@@ -73,9 +75,35 @@ def test_replayed_routing_needs_the_engine_to_record_it(plan):
 def test_the_plugin_serves_where_the_gpu_has_no_fp4_cores(plan, settings, through_plugin):
     job = plan(*settings.split(), base="qwen3-30b-a3b-h100")
     assert ("--quantization megatron_nvfp4" in " ".join(job.roles[1].command)) == through_plugin
-    assert "MEGATRON_NVFP4_BITWISE" not in job.roles[1].env
     assert job.recipe == ("nvfp4-w4a16" if "recipe" in settings else "nvfp4-rl")
     assert [role.env["NCCL_CUMEM_ENABLE"] for role in job.roles] == ["0", "0"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ("cluster.gpu=h100", None),
+        ("cluster.gpu=h100 job.engine_gpus=4 parallel.context=2", None),
+        ("cluster.gpu=h100 recipe=bf16", None),
+        ("cluster.gpu=b200 backend=triton", None),
+        ("cluster.gpu=b200", "te back end"),
+        ("cluster.gpu=h100 recipe=bf16 job.engine_plugin=false", "job.engine_plugin"),
+        ("cluster.gpu=h100 recipe=nvfp4-rl-no-per-token", "per-tensor"),
+        ('cluster.gpu=h100 job.engine_args=["--speculative-algorithm","NGRAM"]', "speculative"),
+    ],
+)
+def test_bitwise_mode_is_on_for_both_roles_wherever_it_is_covered(plan, settings, reason):
+    job = plan(*settings.split(), base="qwen3-30b-a3b-h100", ignore_memory=True)
+    assert f"bitwise: {str(not reason).lower()}\n" in job.files[job.folder.settings]
+    assert job.roles[1].env.get("MEGATRON_NVFP4_BITWISE") == (None if reason else "1")
+    assert [reason in line for line in job.warnings if "Bitwise mode is off" in line] == [True] * bool(reason)
+
+
+@pytest.mark.parametrize("gpu", ["gb200", "gb300"])
+def test_nvlink_between_nodes_stays_on(plan, gpu):
+    assert [role.env["NCCL_CUMEM_ENABLE"] for role in plan(f"cluster.gpu={gpu}").roles] == ["1", "1"]
+    names, values = (f"NVIDIA {gpu.upper()}", "NVIDIA B200"), ({"NCCL_CUMEM_ENABLE": on} for on in "01")
+    assert [lacks_nvlink(name, env) for env in values for name in names] == [True, False, False, False]
 
 
 def test_hopper_also_samples_without_an_engine(plan):
@@ -109,7 +137,7 @@ def test_cluster_values_arrive_as_written(plan):
 
 def test_what_no_shell_will_expand_gets_a_warning(plan):
     trainer = {"python": "~/venv/bin/python", "env": {"PATH": "/opt/bin:$PATH", "PRICE": "$5"}}
-    job = plan(cluster={"trainer": trainer, "jobs_folder": "${SCRATCH}/jobs"})
+    job = plan("bitwise=false", cluster={"trainer": trainer, "jobs_folder": "${SCRATCH}/jobs"})
     assert [warning.split("'")[-2] for warning in job.warnings] == ["${SCRATCH}", "~", "$PATH"]
 
 
@@ -124,7 +152,8 @@ def test_a_run_that_saves_nothing_is_not_requeued(plan):
         ("parallel.tensor=8", "4 key-value heads cannot be split 8 ways"),
         ("job.trainer_nodes=3", "256 samples do not divide"),
         ("job.ranks_per_node=16", "A node has 8 GPUs"),
-        ("job.engine_gpus=16", "does not divide the 8 GPUs"),
+        ("job.engine_gpus=16 job.engine_nodes=1", "A server spans 2 nodes"),
+        ("job.engine_gpus=4 cluster.gpus_per_node=6 job.ranks_per_node=4", "does not divide the 6 GPUs"),
         ("job.engine_nodes=0", "set either job.engine_nodes"),
         ("engine.kind=builtin", "built-in sampler would run"),
         ("engine.transport=tensors", "Use broadcast"),
@@ -160,6 +189,8 @@ def test_a_run_that_saves_nothing_is_not_requeued(plan):
         ("cluster.sbatch.mail-type=[END,FAIL]", "such as END,FAIL"),
         ("job.engine_args=[--tp=2]", "holds --tp,"),
         ("job.engine_args=[--admin-api-key,hunter2]", "holds a key"),
+        ("job.engine_args=[--hicache-storage-backend,file]", "keeps the keys and values of prefixes"),
+        ("engine.kind=vllm", "starts only SGLang servers"),
         ("cluster.trainer.env.HF_TOKEN=hunter2", "looks like a secret"),
         ("job.trainer_env.a;b=1", "only letters"),
         ("job.trainer_env.version=3.10", "in quotes"),

@@ -4,7 +4,7 @@ import sys
 import time
 from pathlib import Path
 
-from megatron_nvfp4.launch import outlast_sigterm
+from megatron_nvfp4.launch import start_server
 from megatron_nvfp4.launch.processes import Processes
 
 # As SGLang does: a spawned worker, and an event loop that shuts down on SIGTERM.
@@ -18,7 +18,7 @@ def work(folder):
 
 async def serve():
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, os._exit, 0)
-    worker = multiprocessing.get_context("spawn").Process(target=work, args=(pathlib.Path(sys.argv[1]),))
+    worker = multiprocessing.get_context("spawn").Process(target=work, args=(pathlib.Path(sys.argv[-1]),))
     worker.start()
     while worker.is_alive():
         await asyncio.sleep(0.01)
@@ -46,8 +46,8 @@ def test_a_server_outlasts_sigterm_and_is_killed_with_its_workers(tmp_path):
     (tmp_path / "server.py").write_text(SERVER)
     processes = Processes()
     try:
-        command = [sys.executable, "-P", outlast_sigterm.__file__, "server", str(tmp_path)]
-        server = processes.start(command, {"PYTHONPATH": str(tmp_path)})
+        command = [sys.executable, "-P", start_server.__file__, "server", str(tmp_path)]
+        server = processes.start(command, {"PYTHONPATH": str(tmp_path), "SGLANG_ADMIN_API_KEY": "key"})
         assert within(60, (tmp_path / "worker").exists)
         worker = int((tmp_path / "worker").read_text())
         os.killpg(server.pid, signal.SIGTERM)

@@ -55,6 +55,15 @@ def command(capsys):
     return run
 
 
+def test_the_cost_of_a_quantized_cache(command, model):
+    line = f"--model {model} --recipe nvfp4-rl nvfp4-rl-kv8 nvfp4-rl-kv4 {SHORT}"
+    plain, eight, four = json.loads(command(f"{line} --json")[1])["recipes"].values()
+    assert 0 == plain["kv_cache_kl"] < eight["kv_cache_kl"] < four["kv_cache_kl"] < four["kl"] != plain["kl"]
+    assert plain["kv_cache_bytes"] > eight["kv_cache_bytes"] > four["kv_cache_bytes"]
+    assert plain["layers"][-1]["kl"] == 0 < eight["layers"][-1]["kl"]
+    assert "KL of the cache alone" in command(line)[1]
+
+
 def test_json_plot_and_a_suggestion_that_exports(command, model):
     code, out, _ = command(
         f"--model {model} --recipe nvfp4-rl bf16 {SHORT} --json --plot p.png --suggest s.yaml"

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from megatron_nvfp4.models import plan_model
-from megatron_nvfp4.recipe import Precision
+from megatron_nvfp4.recipe import Precision, Site
 from megatron_nvfp4.rl.learner import policies
 from megatron_nvfp4.rl.learner.optimizer import Trainer
 from megatron_nvfp4.rl.loop import Loop
@@ -38,7 +38,7 @@ class ReferenceGradient:
             self._batches = loop.schedule.next_batch(0)[0].batches
         self._norm = self._backward(loop.trainer)
         self._gradients = [gradient.to("cpu", copy=True) for gradient in loop.trainer.gradients]
-        self._angles: dict[tuple[Precision, ...], float | None] = {}
+        self._angles: dict[tuple[tuple[Site, Precision], ...], float | None] = {}
 
     @property
     def is_zero(self) -> bool:
@@ -55,7 +55,8 @@ class ReferenceGradient:
                 for rule in recipe.rules
             )
             plan = plan_model(replace(recipe, rules=rules), run.shapes)
-            arithmetic = tuple(replace(precision, name="") for _, precision in plan.items())
+            decided = (*plan.items(), *plan.cache_items())
+            arithmetic = tuple((site, replace(precision, name="")) for site, precision in decided)
             if arithmetic not in self._angles:
                 self._angles[arithmetic] = self._angle(replace(run, plan=plan))
             degrees[mode] = self._angles[arithmetic]
@@ -64,8 +65,8 @@ class ReferenceGradient:
 
     def _angle(self, run: Run) -> float | None:
         free_memory()
-        chunks = policies.unfilled_policy(run, quiet=True)
-        policies.fill_starting_weights(chunks, run, Display(shown=False))
+        chunks = policies.unfilled_policy(run.policy, quiet=True)
+        policies.fill_starting_weights(chunks, run.policy, run.starting_weights, Display(shown=False))
         config = run.config
         trainer = Trainer(chunks, config.optimizer, run.architecture.vocab_size, config.rollout.temperature)
         norm = self._backward(trainer)

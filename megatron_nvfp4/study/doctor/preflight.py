@@ -54,9 +54,7 @@ def versions() -> dict[str, str | None]:
 
 
 def run_checks(recipe: Recipe, backend: str = "auto", engine: Engine | None = None) -> Iterator[Check]:
-    precisions = [
-        precision for precision in recipe.precisions if any(r.precision == precision for r in recipe.rules)
-    ]
+    precisions = recipe.linear_precisions
     plan = _layer_for_each(precisions, recipe)
     yield run_check("variables", _stray_variables, recipe, plan, dict(os.environ))
     yield (chosen := run_check("back end", _backend, backend, plan))

@@ -11,9 +11,10 @@ from transformers import AttentionInterface
 from megatron_nvfp4.formats import LinearNumerics
 from megatron_nvfp4.models.shapes import Linear, ModelShapes
 from megatron_nvfp4.numerics import NVFP4, QuantizedTensor
+from megatron_nvfp4.numerics.cache_rows import as_cached
 from megatron_nvfp4.numerics.linear import swiglu_linear
 from megatron_nvfp4.study.probe.matrices import Matrices, Rounding
-from megatron_nvfp4.study.probe.variants import Form
+from megatron_nvfp4.study.probe.variants import Form, cache_of
 from megatron_nvfp4.study.probe.weights import Reader
 
 ATTENTION = "megatron_nvfp4_probe"
@@ -22,6 +23,8 @@ ATTENTION = "megatron_nvfp4_probe"
 def _attend(
     _layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
+    if cache := options["cache_format"]:
+        key, value = as_cached(key, value, cache)
     # A CPU's BF16 backward pass is several times slower.
     widened = options["in_float32"] or (query.requires_grad and query.is_cpu)
     dtype, copies = torch.float32 if widened else value.dtype, query.shape[1] // key.shape[1]
@@ -146,7 +149,7 @@ class Layer:
         call = self._call
         call.numerics = {module: precision.numerics for module, precision in form}
         call.decoding_steps = hidden.shape[1] if sampler else None
-        out = self._module(hidden, **inputs, in_float32=sampler)
+        out = self._module(hidden, **inputs, in_float32=sampler, cache_format=cache_of(form))
         out, picked = out if isinstance(out, tuple) else (out, None)
         return out, None if call.chosen is None else call.chosen.sort().values.short(), picked
 

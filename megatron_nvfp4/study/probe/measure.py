@@ -10,7 +10,7 @@ from torch import Tensor
 
 from megatron_nvfp4.checkpoints.hugging_face import HuggingFaceSource
 from megatron_nvfp4.errors import InputError, RunError
-from megatron_nvfp4.models.planning import footprint
+from megatron_nvfp4.models.planning import cache_bytes, footprint
 from megatron_nvfp4.sampler.skeleton import transformers_config
 from megatron_nvfp4.study.probe.matrices import Rounding
 from megatron_nvfp4.study.probe.model import LayeredModel
@@ -38,9 +38,10 @@ def measure(
     own = [(layer, form) for trainer in trainers.values() for layer, form in enumerate(trainer.forms) if form]
     changes = dict.fromkeys([*own, *candidates])
     alone = {change: Variant.one_layer(*change, model.depth) for change in changes if request.exact}
+    caches = {name: one.only_cache() for name, one in trainers.items() if request.plans[name].cache_formats}
     pairs = dict.fromkeys(
         [pair for trainer in trainers.values() for pair in ((bf16, trainer), (trainer.in_sampler(), trainer))]
-        + [(bf16, variant) for variant in alone.values()]
+        + [(bf16, variant) for variant in (*alone.values(), *caches.values())]
     )
     _require_memory(
         windows.numel() * request.shapes.text_config["hidden_size"], 2 * (model.depth + len(pairs))
@@ -75,6 +76,8 @@ def measure(
             "mismatch_gap": differences[engines].gap,
             "mismatch_routing_flips": outcome.flips[engines] / routings,
             "bytes": footprint(request.plans[name], request.shapes).packed_bytes,
+            "kv_cache_kl": differences[bf16, caches[name]].kl if name in caches else 0.0,
+            "kv_cache_bytes": cache_bytes(request.plans[name], request.shapes),
             "layers": [layer_record(*change) for change in enumerate(trainer.forms)],
         }
 

@@ -15,6 +15,7 @@ from megatron_nvfp4.models.family import require_command
 from megatron_nvfp4.models.shapes import ModelShapes
 from megatron_nvfp4.recipe import PrecisionPlan, load_recipe
 from megatron_nvfp4.study.probe.text import read_sample
+from megatron_nvfp4.targets.limits import Setup, require_within_limits
 
 
 class ProbeWarning(UserWarning):
@@ -53,6 +54,7 @@ def read_request(
     for recipe, written in distinct.items():
         name = written if names_clash else recipe.name
         plans[name], names[name] = plan_model(recipe, shapes), written
+        require_within_limits(Setup(plan=plans[name], shapes=shapes))
         if any(site.mtp and precision.quantized for site, precision in plans[name].items()):
             warnings.warn(f"{name} quantizes MTP layers, which are not probed.", ProbeWarning, stacklevel=2)
     return Request(

@@ -19,7 +19,7 @@ from megatron_nvfp4.recipe.layout import MODULE_GROUPS
 from megatron_nvfp4.recipe.loading import recipe_files, shipped_recipes
 from megatron_nvfp4.recipe.schema import RECIPE_VERSION
 from megatron_nvfp4.study.probe.request import Request
-from megatron_nvfp4.study.probe.variants import Form, Variant, form_of
+from megatron_nvfp4.study.probe.variants import Form, form_of
 
 _UNITS = {"b": 1} | {
     f"{prefix}{binary}b": base**power
@@ -49,7 +49,7 @@ class Suggestion:
     """Making one checks the input; `choose` needs the KL of each of its `candidates`."""
 
     def __init__(self, request: Request, budget: str | None, path: Path) -> None:
-        names = [name for name, plan in request.plans.items() if any(Variant.of(plan).forms)]
+        names = [name for name, plan in request.plans.items() if plan.precisions() != {BF16}]
         if len(names) != 1:
             raise InputError(
                 f"--suggest starts from one recipe that quantizes, and there are {len(names)}. "

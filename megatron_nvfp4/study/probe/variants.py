@@ -3,7 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from megatron_nvfp4.recipe import Precision, PrecisionPlan
+from megatron_nvfp4.formats import CacheFormat
+from megatron_nvfp4.recipe import BF16, Precision, PrecisionPlan
+from megatron_nvfp4.recipe.layout import CACHE_PARTS
 
 # The quantized modules of one layer. Empty for BF16.
 type Form = frozenset[tuple[str, Precision]]
@@ -20,6 +22,11 @@ def form_of(modules: Iterable[tuple[str, Precision]]) -> Form:
     )
 
 
+def cache_of(form: Form) -> CacheFormat | None:
+    keys, values = (dict(form).get(part, BF16).cache_format for part in CACHE_PARTS)
+    return CacheFormat(keys, values) if keys or values else None
+
+
 @dataclass(frozen=True)
 class Variant:
     """A form for each of a model's first layers, and the engine that runs them."""
@@ -29,9 +36,12 @@ class Variant:
 
     @classmethod
     def of(cls, plan: PrecisionPlan) -> "Variant":
-        layers = enumerate(plan.layout.layers)
+        decided = [pair for pair in (*plan.items(), *plan.cache_items()) if not pair[0].mtp]
         return cls(
-            tuple(form_of((m, plan.precision(layer, m)) for m in modules) for layer, modules in layers)
+            tuple(
+                form_of((site.module, precision) for site, precision in decided if site.layer == layer)
+                for layer in range(len(plan.layout.layers))
+            )
         )
 
     @classmethod
@@ -40,6 +50,10 @@ class Variant:
 
     def first(self, layers: int) -> "Variant":
         return replace(self, forms=self.forms[:layers])
+
+    def only_cache(self) -> "Variant":
+        forms = (frozenset(pair for pair in form if pair[0] in CACHE_PARTS) for form in self.forms)
+        return replace(self, forms=tuple(forms))
 
     def in_sampler(self) -> "Variant":
         return replace(self, sampler=True)

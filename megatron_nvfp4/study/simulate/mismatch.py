@@ -56,7 +56,7 @@ class Evidence:
 
     def add_run(self, run: MeasuredRun) -> None:
         self.files.append(str(run.path))
-        if run.config.bitwise:
+        if run.config.ran_bitwise:
             self.bitwise_files.append(str(run.path))
         for step in run.steps:
             total = step.kl if self.metric == "kl" else step.logprob_gap

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from megatron_nvfp4.formats import FORMATS
 from megatron_nvfp4.models.formulas import Formulas
-from megatron_nvfp4.models.planning import Footprint, footprint, plan_model, precision_of
+from megatron_nvfp4.models.planning import Footprint, cache_bytes, footprint, plan_model, precision_of
 from megatron_nvfp4.models.shapes import ModelShapes
 from megatron_nvfp4.recipe import Recipe
 from megatron_nvfp4.study.simulate.config import Rollout
@@ -19,7 +19,6 @@ type Array = NDArray[np.float64]
 _BYTES_PER_WEIGHT = {"bf16": 2.0} | {
     name: 1 / fmt.codes_per_byte + 1 / fmt.block_size for name, fmt in FORMATS.items()
 }
-_CACHED_OUTPUTS = (".k_proj", ".v_proj", ".kv_a_proj_with_mqa")
 
 
 class Linears(NamedTuple):
@@ -69,7 +68,7 @@ def describe_workload(recipe: Recipe, shapes: ModelShapes) -> Workload:
         size=footprint(plan, shapes),
         layers=len(shapes.layer_names),
         linears=[Linears(*kind, count) for kind, count in weights.items()],
-        cache_bytes=2 * sum(linear.rows for linear in linears if linear.name.endswith(_CACHED_OUTPUTS)),
+        cache_bytes=cache_bytes(plan, shapes),
         attention_flops=4 * sum(linear.columns for linear in linears if linear.module == "attention.proj"),
     )
 

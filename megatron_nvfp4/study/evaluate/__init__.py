@@ -1,0 +1,1 @@
+"""`evaluate`: scores stored weights on prompts under several recipes."""
