@@ -3,29 +3,21 @@
 ARG SGLANG_IMAGE=lmsysorg/sglang:v1.0.1
 FROM ${SGLANG_IMAGE}
 
-# SGLang pins its own torch, so the trainer gets an environment of its own.
+# Only the `te` back end, which needs Blackwell, needs TransformerEngine. Its binding takes minutes to compile.
+ARG WITH_TRANSFORMER_ENGINE=false
+ARG UV_NO_CACHE=1
 ENV TRAINER=/opt/nvfp4/bin/python
 WORKDIR /opt/megatron-nvfp4
-COPY requirements.lock ./
-RUN python3 -m pip install --no-cache-dir --target /opt/uv uv \
-    && /opt/uv/bin/uv venv --python 3.12 /opt/nvfp4 \
-    && /opt/uv/bin/uv --no-config pip install --no-cache --python $TRAINER --no-deps -r requirements.lock
+RUN python3 -m pip install --no-cache-dir --target /opt/uv uv
 
-# Only the `te` back end, which needs Blackwell, uses TransformerEngine. Its binding takes minutes to compile.
-ARG WITH_TRANSFORMER_ENGINE=false
-RUN if [ "$WITH_TRANSFORMER_ENGINE" = true ]; then \
-        /opt/uv/bin/uv --no-config pip install --no-cache --python $TRAINER --no-build-isolation \
-        "transformer-engine[pytorch]==2.21.0" \
-        # That put back the NCCL that torch asks for.
-        && /opt/uv/bin/uv --no-config pip install --no-cache --python $TRAINER --no-deps -r requirements.lock; \
-    fi
+COPY requirements.lock requirements-te.lock ./
+COPY docker/install.sh docker/
+RUN PATH=/opt/uv/bin:$PATH docker/install.sh dependencies
 
 COPY pyproject.toml README.md ./
+COPY docker docker
 COPY megatron_nvfp4 megatron_nvfp4
 COPY recipes recipes
 COPY configs configs
 COPY launchers launchers
-# SGLang finds the serving plugin through the package's entry point, and needs little else of ours.
-RUN /opt/uv/bin/uv --no-config pip install --no-cache --python $TRAINER --no-deps . \
-    && python3 -m pip install --no-cache-dir --no-deps . lazy-loader simpleeval \
-    && $TRAINER -m megatron_nvfp4 recipes
+RUN PATH=/opt/uv/bin:$PATH docker/install.sh package

@@ -6,7 +6,7 @@ CPU_PYTEST := OMP_NUM_THREADS=1 CUDA_VISIBLE_DEVICES= $(BIN)/pytest
 # Or every process that a test starts would compile its imports again, which doubles its start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-long test-demo test-gpu test-interop test-slow lint lock
+.PHONY: install demo test test-long test-demo test-gpu test-interop test-hosts test-slow lint lock
 
 install: $(INSTALLED)
 
@@ -33,7 +33,10 @@ test-gpu: $(INSTALLED)
 	$(BIN)/pytest -m gpu --ignore tests/interop
 
 test-interop: $(INSTALLED)
-	$(CPU_PYTEST) -n 2 --dist loadfile -m "not slow" --durations=20 tests/interop
+	$(CPU_PYTEST) -n 2 --dist loadfile -m "not slow and not hosts" --durations=20 tests/interop
+
+test-hosts: $(INSTALLED)
+	$(CPU_PYTEST) -m hosts --durations=20 tests/interop
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -m slow

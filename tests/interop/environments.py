@@ -28,7 +28,7 @@ UV = Path(sys.executable).with_name("uv")
 
 def te_python():
     """An interpreter with the project's locked packages, TransformerEngine and its torch binding."""
-    return _environment("te", [ROOT / "requirements.lock", HERE / "te.lock"], _build_te_binding)
+    return _environment("te", [ROOT / "requirements.lock", ROOT / "requirements-te.lock"], _build_te_binding)
 
 
 def sglang_python():
@@ -46,14 +46,14 @@ def flashinfer_python():
 def readers_python():
     """An interpreter with vLLM's Python code and nvidia-modelopt, on top of SGLang's packages."""
     python = _environment("readers", [HERE / "readers.lock"], lambda site: None)
-    ours, borrowed = (
-        Path(sysconfig.get_path("purelib", vars={"base": path.parents[1]}))
-        for path in (python, sglang_python())
-    )
-    link = ours / "borrowed.pth"
-    if not link.exists() or link.read_text() != str(borrowed):  # another worker may be reading it
-        link.write_text(str(borrowed))
-    return python
+    return _borrowing(python, sglang_python())
+
+
+def pinned_python(engine):
+    """An interpreter with a release that a framework pins, such as "vllm-0.24.0", on the project's torch."""
+    python = _environment(engine, [HERE / "pinned" / f"{engine}.lock"], lambda site: None)
+    lenders = [readers_python()] if engine.startswith("vllm") else []
+    return _borrowing(python, Path(sys.executable), *lenders, sglang_python())
 
 
 def in_front(name):
@@ -67,10 +67,27 @@ def variables(**extra):
     return {**os.environ, "PYTHONPATH": str(ROOT), **extra}
 
 
+def vllm_variables(**extra):
+    on_cpu = {"CUDA_VISIBLE_DEVICES": "", "VLLM_TARGET_DEVICE": "cpu", "GLOO_SOCKET_IFNAME": "lo"}
+    return variables(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", **on_cpu, **extra)
+
+
+def _borrowing(python, *lenders):
+    """Puts the lenders' packages behind an interpreter's own."""
+    ours, *borrowed = (
+        sysconfig.get_path("purelib", vars={"base": path.parents[1]}) for path in (python, *lenders)
+    )
+    link, text = Path(ours, "borrowed.pth"), "\n".join(borrowed)
+    if not link.exists() or link.read_text() != text:  # another worker may be reading it
+        link.write_text(text)
+    return python
+
+
 def _our_installation():
-    """What an editable installation keeps of this checkout: its place, version and entry points."""
+    """What an editable installation keeps of this checkout: its place, version and engines' entry points."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    return repr([str(ROOT), project["version"], project["entry-points"]])
+    points = {group: each for group, each in project["entry-points"].items() if "verl" not in group}
+    return repr([str(ROOT), project["version"], points])
 
 
 def _environment(name, locks, finish, more_inputs=""):
@@ -140,7 +157,8 @@ def _compile_binding(source, site):
         ),
         sysconfig.get_path("include"),
     ]
-    flags = ["-std=c++17", "-O0", "-w", "-fPIC", "-DUSE_C10D_NCCL"]
+    standard = "c++17" if any(site.glob("torch-2.11.*")) else "c++20"  # as each torch's own builds
+    flags = [f"-std={standard}", "-O0", "-w", "-fPIC", "-DUSE_C10D_NCCL"]
     flags += ["-DTORCH_EXTENSION_NAME=transformer_engine_torch", *(f"-I{path}" for path in includes)]
     files = sorted((source / "csrc").rglob("*.cpp"))
 

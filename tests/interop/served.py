@@ -24,7 +24,9 @@ def start(weights, *flags, port=None, recipe=RECIPE, **request):
     export, shapes = weights.with_suffix(".export"), describe_model(weights)
     if not export.exists():
         export_checkpoint(weights, export, recipe)
-    settings = emit("sglang", Request(plan=plan_model(recipe, shapes), shapes=shapes, **request))
+    settings = emit(
+        "sglang", Request(plan=plan_model(recipe, shapes), shapes=describe_model(export), **request)
+    )
     return SGLangServer(export, weights.parent, *settings.args, *flags, port=port, **settings.env)
 
 

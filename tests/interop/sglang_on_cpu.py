@@ -12,6 +12,7 @@ import sys
 from pathlib import Path
 
 import torch
+from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
 from sglang.srt.layers.moe.token_dispatcher import StandardCombineInput
 from sglang.srt.layers.moe.utils import MoeRunnerBackend
 from sglang.srt.layers.quantization.modelopt_quant import ModelOptNvFp4FusedMoEMethod
@@ -22,7 +23,7 @@ from sglang.srt.state_capturer.base import ALLOC_MEMORY_FUNCS
 
 from megatron_nvfp4.numerics import NVFP4, reference
 from megatron_nvfp4.targets import flashinfer
-from tests.interop import sglang_gated_delta
+from tests.interop import sglang_gated_delta, sglang_memory_saver
 
 E2M1 = torch.tensor([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
 
@@ -86,9 +87,13 @@ def allocate_unpinned(shape, dtype, **_):
 
 
 sglang_gated_delta.install()
+sglang_memory_saver.install()
 ALLOC_MEMORY_FUNCS["cpu"] = allocate_unpinned  # for the record of routes; pinning needs a GPU
 # PyTorch's back end reads keys from the cache, so latent attention must always take its absorbed form.
 latent.AttentionBackendRegistry.register("torch_native", lambda *_: latent.AttnForwardMethod.MLA)
+# Without an argument, a torch that was built for CUDA answers with that, even where there is no GPU.
+torch.get_device_module = lambda device="cpu", stock=torch.get_device_module: stock(device or "cpu")
+TorchNativeAttnBackend.get_cpu_graph_seq_len_fill_value = lambda self: 1  # data-parallel attention asks
 rotary.get_rope_cpu = lambda *settings: rotary.get_rope(*settings[:-1])  # the CPU's takes nothing but YaRN
 qwen2_moe.fused_gate_sigmoid_mul_add = add_gated_shared_expert
 ModelOptNvFp4FusedMoEMethod.__init__ = construct
@@ -105,6 +110,7 @@ if __name__ == "__main__":
     # Added here, the key is in no process listing.
     if (key := os.environ.get("MEGATRON_NVFP4_ENGINE_KEY")) and "--admin-api-key" not in sys.argv:
         sys.argv += ["--admin-api-key", key]
+    sys.argv += filter(None, [os.environ.get("MEGATRON_NVFP4_TEST_FLAG")])
     # SGLang spawns its processes for CUDA's sake. Forked, they need not import everything again.
     multiprocessing.set_start_method("fork")
     multiprocessing.set_start_method = lambda *_, **__: None

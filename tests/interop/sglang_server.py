@@ -20,7 +20,7 @@ from pathlib import Path
 
 import httpx
 
-from tests.interop.environments import HERE, sglang_python, variables
+from tests.interop.environments import HERE, pinned_python, sglang_python, variables
 
 KEY = "key-of-the-test-servers"
 # A caller's flags win over these, and lose to the next.
@@ -33,9 +33,11 @@ _CPU_FLAGS = (
 _OWN_MEMORY = r"(?m)^(\w+)-(\w+) rw-p 0+ 00:00 0 *(?:\[heap\]|\[anon.*)?$"
 
 
-def command(flags):
-    script = HERE / "sglang_on_cpu.py"
-    return [str(sglang_python()), "-P", str(script), *_DEFAULT_FLAGS.split(), *flags, *_CPU_FLAGS.split()]
+def command(flags, release=None):
+    """`release` is one that a framework pins. Left out: the newest."""
+    python = pinned_python(f"sglang-{release}") if release else sglang_python()
+    script = HERE / ("pinned" if release else "") / "sglang_on_cpu.py"
+    return [str(python), "-P", str(script), *_DEFAULT_FLAGS.split(), *flags, *_CPU_FLAGS.split()]
 
 
 def environment(rendezvous, **extra):
@@ -43,7 +45,7 @@ def environment(rendezvous, **extra):
         CUDA_VISIBLE_DEVICES="",
         GLOO_SOCKET_IFNAME="lo",
         OMP_NUM_THREADS="1",
-        SGLANG_CPU_OMP_THREADS_BIND="0|0",  # lets two ranks start; nothing is bound without AMX
+        SGLANG_CPU_OMP_THREADS_BIND="0|0|0|0",  # lets four ranks start; nothing is bound without AMX
         SGLANG_HOST_IP="127.0.0.1",
         SGLANG_NCCL_SO_PATH=os.devnull,  # several ranks would use any NCCL that loads
         SGLANG_USE_CPU_ENGINE="1",
@@ -59,13 +61,13 @@ def environment(rendezvous, **extra):
 class SGLangServer:
     """Starts at once, so that several can load together. `wait` before use, and `stop` after."""
 
-    def __init__(self, model, scratch, *flags, port=None, **extra_variables):
+    def __init__(self, model, scratch, *flags, port=None, release=None, **extra_variables):
         self.port = port or free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.log = Path(scratch) / f"sglang-{uuid.uuid4().hex[:8]}.log"
         with self.log.open("wb") as log:
             self._process = subprocess.Popen(
-                command(["--model-path", str(model), "--port", str(self.port), *flags]),
+                command(["--model-path", str(model), "--port", str(self.port), *flags], release),
                 env=environment(
                     self.log.with_suffix(".store"), MEGATRON_NVFP4_ENGINE_KEY=KEY, **extra_variables
                 ),
@@ -134,5 +136,8 @@ def free_port():
 
 
 if __name__ == "__main__":
-    words = command(sys.argv[1:])
+    # A job adds this flag within the process, and it must stay off the next one's command line.
+    keys = [word for word in sys.argv if word.startswith("--api-key=")]
+    words = command([word for word in sys.argv[1:] if word not in keys])
+    os.environ["MEGATRON_NVFP4_TEST_FLAG"] = "".join(keys[-1:])
     os.execve(words[0], words, environment(Path(tempfile.gettempdir()) / f"sglang-{uuid.uuid4().hex}.store"))

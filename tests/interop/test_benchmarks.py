@@ -52,6 +52,12 @@ def test_rollouts_are_compared_with_bf16(benchmark):
     assert len(re.findall(r"distinct experts in a step: [2-4]\.", output)) == 2
 
 
+def test_a_quantized_cache_is_compared_with_its_recipe_without_one(benchmark):
+    recipes = "--recipe nvfp4-rl-kv4 --against nvfp4-rl"
+    output = benchmark("rollouts", f"{recipes} --sequences 4 --tokens 4 --long-tokens 0 --rounds 1")
+    assert re.findall(r"(.+): [\d.]+ times NVFP4-RL", output) == ["4 sequences"]
+
+
 def test_sampling_is_compared_with_and_without_bitwise_mode(benchmark):
-    output = benchmark("bitwise_cost", "--sequences 2 --contexts 40 --tokens 32")
-    assert re.findall(r"(\w+), 2 prompts of 40 tokens: [\d.]+ s", output) == ["ordinary", "bitwise"]
+    output = benchmark("bitwise_cost", "--cases 2x40 --tokens 32")
+    assert re.findall(r"(\w+), 2 prompts of 40: [\d.]+ s", output) == ["ordinary", "bitwise"]

@@ -3,12 +3,13 @@
 import os
 import subprocess
 import sys
+import sysconfig
 import tomllib
 
 import pytest
 from packaging.requirements import Requirement
 
-from tests.interop.environments import HERE, ROOT, in_front, variables
+from tests.interop.environments import HERE, ROOT, in_front, pinned_python, variables
 from tests.interop.test_te import check, in_te_environment
 
 pytestmark = pytest.mark.interop
@@ -37,7 +38,7 @@ def beside(pins):
     return {"PYTHONPATH": in_front(pins), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
 
 
-@pytest.mark.parametrize("lock", [*MEGATRON_OF, "sglang", "bridge"])
+@pytest.mark.parametrize("lock", [*MEGATRON_OF, "verl_pins", "sglang", "bridge"])
 def test_our_bounds_admit_a_host_s_pins(lock):
     lines = (HERE / f"{lock}.lock").read_text().splitlines()
     pins = dict(line.split("==") for line in lines if "==" in line)
@@ -82,14 +83,29 @@ def test_bridge_runs_the_example_and_saves_nothing_of_the_recipe():
     assert code == 0, output
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("framework", ["miles", "nemo_rl"])
-def test_a_framework_s_own_code_builds_the_model(framework):
-    """Neither installs without CUDA, so this needs their checkouts; docs/megatron.md names the commits."""
+def check_framework(framework, engine, *before, chosen=""):
+    """`before` has the folders that come before its pinned packages."""
+    path = os.pathsep.join([*before, *map(in_front, (f"{framework}_pins", "frameworks", "bridge"))])
+    # The engine has its own pins, and needs the framework only for its worker.
+    python = pinned_python(engine)
+    own = sysconfig.get_path("purelib", vars={"base": python.parents[1]})
+    settings = {"PYTHONPATH": path, "ENGINE_PYTHON": str(python), "ENGINE_PATH": os.pathsep.join([own, path])}
+    settings = beside("bridge") | settings | {"HF_HUB_OFFLINE": "1"}
+    code, output = check(f"tests/interop/hosts/check_{framework}.py", "-k", chosen, **settings)
+    assert code == 0, output
+
+
+@pytest.mark.hosts
+@pytest.mark.parametrize("engine", ["vllm-0.24.0", "sglang-0.5.12"])
+def test_verl(engine):
+    check_framework("verl", engine, chosen=f"test_{engine.partition('-')[0]}")
+
+
+@pytest.mark.hosts
+@pytest.mark.parametrize(("framework", "engine"), [("miles", "sglang-0.5.16"), ("nemo_rl", "vllm-0.25.1")])
+def test_a_framework_from_its_checkout(framework, engine):
+    """Neither is on PyPI; docs/code-layout.md names the commits."""
     variable = f"MEGATRON_NVFP4_TEST_{framework.upper()}"
     if not os.environ.get(variable):
         pytest.skip(f"{variable} is not set")
-    path = [os.environ[variable], *map(in_front, (f"{framework}_pins", "frameworks", "bridge"))]
-    settings = beside("bridge") | {"PYTHONPATH": os.pathsep.join(path), "HF_HUB_OFFLINE": "1"}
-    code, output = check(f"tests/interop/hosts/check_{framework}.py", **settings)
-    assert code == 0, output
+    check_framework(framework, engine, os.environ[variable])

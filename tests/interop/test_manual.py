@@ -72,7 +72,11 @@ def supplies(tmp_path_factory):
     model = save_hugging_face_model(folder / "MODEL", "qwen3_moe", vocab_size=272, num_hidden_layers=8)
     pieces = ByteLevelBPETokenizer()
     pieces.train_from_iterator(["a b"], vocab_size=257, special_tokens=["<end>"], show_progress=False)
-    PreTrainedTokenizerFast(tokenizer_object=pieces._tokenizer, eos_token="<end>").save_pretrained(model)
+    template = "{% for message in messages %}{{ message.content }}<end>{% endfor %}"
+    saved = PreTrainedTokenizerFast(
+        tokenizer_object=pieces._tokenizer, eos_token="<end>", chat_template=template
+    )
+    saved.save_pretrained(model)
     run_on_ranks(1, train, folder / "RUN", "steps=4")
     return folder
 

@@ -13,8 +13,12 @@ import pytest
 import torch
 
 from megatron_nvfp4 import InputError, RunError
+from megatron_nvfp4.cli import main
+from megatron_nvfp4.engines.sglang.sampling import SGLangSampler
 from megatron_nvfp4.engines.sglang.transport import Transport
 from megatron_nvfp4.files.hub import model_folder
+from megatron_nvfp4.models import describe_model, read_model_config
+from megatron_nvfp4.sampler.types import Request, SamplingParams
 from megatron_nvfp4.sync import SGLangEngine, WeightSync
 from megatron_nvfp4.targets.engine import KEY_VARIABLE
 from tests.interop.environments import sglang_python
@@ -97,6 +101,24 @@ def test_the_server_computes_the_recipe_and_not_bf16(served):
     assert gaps[0] < min(gaps[1:])
 
 
+def test_evaluate_samples_from_a_server_only_if_it_holds_those_weights(served, tmp_path, capsys):
+    (tmp_path / "p.jsonl").write_text('{"prompt": "1 + 1?", "label": 2}')
+    settings = ["engine.kind=sglang", f"engine.urls=[{served.server.url}]", "byte_tokens=true"]
+    settings += ["reward=exact", "rollout.max_new_tokens=3"]
+    words = [
+        f"--prompts={tmp_path / 'p.jsonl'}",
+        f"--recipe={served.recipe}",
+        *(f"--set={s}" for s in settings),
+    ]
+    before = served.server.logprobs(TOKENS)
+    for weights, code in ((served.a, 0), (served.a.with_suffix(".export"), 0), (served.b, 2)):
+        with pytest.raises(SystemExit, match=f"^{code}$"):
+            main(["evaluate", str(weights), *words])
+    said = capsys.readouterr()
+    assert said.out.count("0.000") == 2 and "holds other weights" in said.err
+    assert served.server.logprobs(TOKENS) == before
+
+
 @pytest.mark.parametrize(("transport", "sizes"), [("auto", {"expert": 2}), ("disk", {"pipeline": 2})])
 def test_a_sync_from_two_ranks_can_be_undone(served, tmp_path, transport, sizes):
     options = {"transport": transport, "folder": tmp_path}
@@ -154,13 +176,56 @@ def test_another_recipe_is_refused_before_the_pause(served):
 def test_train_takes_rl_steps_and_sends_differences(served, tmp_path, ranks, ahead):
     settings = [f"model={served.a}", f"recipe={served.recipe}", "steps=4", f"parallel.expert={ranks}"]
     settings += ["engine.kind=sglang", f"engine.urls=[{served.server.url}]", "optimizer.lr=1e-6"]
-    settings += [f"asynchronous.max_staleness={ahead}"]
+    settings += [f"asynchronous.max_staleness={ahead}", f"engine.colocate={not ahead}"]
     metrics = run_on_ranks(ranks, with_key, train, tmp_path, *settings)[0]
     synced = [line for line in metrics if line["sync_check"]]
     print(metrics)
     assert len(synced) >= 3 and {line["sync_check"] for line in synced} == {"digest"}
     assert 0 < synced[-1]["sync_bytes"] < synced[0]["sync_bytes"] / 4
     assert max(line["staleness"] for line in metrics) == ahead and all(line["grad_norm"] for line in metrics)
+
+
+def test_a_request_can_go_on_through_an_update(served):
+    sampling = {"max_new_tokens": 150, "ignore_eos": True}
+    body = {"input_ids": TOKENS, "sampling_params": sampling, "stream": True}
+    with layout(), served.sync(served.a)[0] as sync:
+        sync.update()
+        for keep in (True, False):
+            with httpx.stream(
+                "POST", f"{served.server.url}/generate", json=body, timeout=120, trust_env=False
+            ) as stream:
+                lines = (line for line in stream.iter_lines() if line.startswith("data: {"))
+                next(lines)
+                version = sync.update(keep_requests=keep).version
+                answer = json.loads([*lines][-1].removeprefix("data: "))["meta_info"]
+            assert answer["finish_reason"]["type"] == ("length" if keep else "abort")
+            assert not keep or (answer["completion_tokens"], answer["weight_version"]) == (150, str(version))
+
+
+def test_another_rotary_base_is_refused_although_the_bytes_are_equal(served):
+    config = read_model_config(served.a) | {"rope_parameters": {"rope_type": "default", "rope_theta": 123}}
+    with layout(), pytest.raises(InputError, match=r"another function.*rope_theta"):
+        WeightSync(*load(served.a, recipe=served.recipe), [SGLangEngine(served.server.url)], config)
+
+
+def test_a_response_ends_only_at_the_run_s_stop_tokens_or_limit(served, monkeypatch):
+    with layout(), served.sync(served.a)[0] as sync:
+        sync.update()
+    sampler = SGLangSampler([served.server.url], 120, describe_model(served.a))
+    settings = SamplingParams(
+        max_new_tokens=6, temperature=0.7, batch_size=8, stop_tokens=frozenset(), return_routes=False
+    )
+    post = sampler._servers[0].post
+
+    def with_stop_tokens_of_its_own(route, body):
+        own = {"stop_token_ids": list(range(128))}
+        return post(route, body | {"sampling_params": body["sampling_params"] | own})
+
+    monkeypatch.setattr(sampler._servers[0], "post", with_stop_tokens_of_its_own)
+    samples = sampler.generate([Request(TOKENS, 0)] * 4, settings)
+    assert [(one.prompt, len(one.response), len(one.logprobs)) for one in samples] == [(TOKENS, 6, 6)] * 4
+    with pytest.raises(InputError, match=r"takes \d+ tokens a request"):
+        sampler.require_room(100, 4000)
 
 
 def test_after_any_mishap_the_server_serves_one_version_or_stays_paused(served, tmp_path):
@@ -222,7 +287,7 @@ def strike(patch, engine, served, mishap):
 
 def test_each_of_two_ranks_takes_its_own_experts(tmp_path):
     a, b = two_sets_of_weights(tmp_path, "qwen3_moe")
-    with start(a, "--tp-size", "2", plugin=True, engine_gpus=2) as server, layout():
+    with start(a, "--tp-size", "2", plugin=True, bitwise=False, engine_gpus=2) as server, layout():
         cold_start, _ = server.wait().logprobs(TOKENS)
         (chunks, plan), other = load(a), load(b)[0]
         assert gap(cold_start, trainer_s_logprobs(chunks)) < 0.15

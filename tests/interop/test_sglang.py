@@ -8,11 +8,13 @@ from pathlib import Path
 
 import httpx
 import pytest
+import torch
 
 from megatron_nvfp4 import InputError, RunError
+from megatron_nvfp4.engines.sglang.sampling import SGLangSampler
 from megatron_nvfp4.engines.sglang.transport import Transport
 from megatron_nvfp4.files.hub import model_folder
-from megatron_nvfp4.models import plan_model, read_model_config
+from megatron_nvfp4.models import describe_model, plan_model, read_model_config
 from megatron_nvfp4.sync import SGLangEngine, WeightSync
 from megatron_nvfp4.targets.engine import KEY_VARIABLE
 from megatron_nvfp4.targets.sglang import ROUTES_FLAG
@@ -250,17 +252,51 @@ def test_other_families_and_a_server_of_two_ranks(tmp_path, monkeypatch, family,
             assert (server.logprobs(TOKENS)[0] == cold_start) == (weights == a)
 
 
+def test_logprobs_of_another_temperature_are_refused(policies, monkeypatch):
+    sampler = SGLangSampler([policies[0].server.url], 120, describe_model(policies[0].weights))
+    [server] = sampler._servers
+    post = server.post
+
+    def as_with_original_logprobs(route, body):
+        return post(route, body | {"sampling_params": body["sampling_params"] | {"temperature": 1.0}})
+
+    sampler._require_logprobs_at_temperature(server, TOKENS)
+    monkeypatch.setattr(server, "post", as_with_original_logprobs)
+    with pytest.raises(RunError, match="SGLANG_RETURN_ORIGINAL_LOGPROB"):
+        sampler._require_logprobs_at_temperature(server, TOKENS)
+
+
 @pytest.mark.slow
-def test_the_probe_on_granite_passes_a_sound_update_and_fails_a_spoiled_one(tmp_path, monkeypatch):
+def test_the_probe_on_granite_passes_sound_updates_and_catches_stale_experts(tmp_path, monkeypatch):
+    """Each step moves every weight by a random share of its matrix's typical size."""
     monkeypatch.setenv(KEY_VARIABLE, KEY)
     (weights := tmp_path / "granite").symlink_to(model_folder("ibm-granite/granite-3.1-1b-a400m-instruct"))
-    with (
-        start(weights) as server,
-        layout(),
-        WeightSync(*load(weights), [SGLangEngine(server.url, check="probe")], weights) as sync,
-    ):
-        print(sync.update())
-        monkeypatch.setattr(Transport, "_entries", scales_typed_as_bytes)
-        with pytest.raises(RunError, match="nats from") as caught:
-            sync.update()
-    print(caught.value)
+    entries = Transport._entries
+
+    def without_experts(transport, filled):
+        return [
+            entry._replace(name=entry.name.replace(".experts.", ".skipped."))
+            for entry in entries(transport, filled)
+        ]
+
+    with start(weights) as server, layout():
+        (chunks, plan), engine = load(weights), SGLangEngine(server.url, check="probe")
+
+        def move(share, part=""):
+            for name, weight in chunks[0].named_parameters():
+                if part in name and weight.ndim == 2:
+                    weight.data += torch.randn_like(weight) * share * weight.float().std().item()
+
+        with WeightSync(chunks, plan, [engine], weights) as sync:
+            for share in (0, 0.01, 0.01, 0.02):
+                move(share)
+                print(f"a sound update after a step of {share}: {sync.update().probe_gap:.3f} nats")
+            monkeypatch.setattr(Transport, "_entries", without_experts)
+            with pytest.raises(RunError, match="nats from") as caught:
+                for steps in range(1, 10):
+                    move(0.1, ".experts.")
+                    print(f"experts {steps} steps of 0.1 stale: {sync.update().probe_gap:.3f} nats")
+            print(caught.value)
+            monkeypatch.undo()
+            monkeypatch.setenv(KEY_VARIABLE, KEY)
+            print(f"healed: {sync.update().probe_gap:.3f} nats")

@@ -165,6 +165,9 @@ def test_awkward_values_arrive_and_a_killed_trainer_fails_the_job(slurm, tmp_pat
     assert trainer["env"]["MEGATRON_NVFP4_ENGINE_URLS"] == "http://127.0.0.1:30000"
     key = trainer["env"]["MEGATRON_NVFP4_ENGINE_KEY"]
     assert len(key) == 32 and engine["env"]["SGLANG_ADMIN_API_KEY"] == key
+    assert f"--api-key={key}" in engine["arguments"]
+    listing = slurm.output("ps", "-ww", "-o", "args=", "-p", engine["pid"])
+    assert "--model-path" in listing and key not in listing
 
     slurm.output("kill", "-KILL", trainer["pid"])
     code, output = job.result()
@@ -205,7 +208,7 @@ def test_each_server_gets_its_own_port_and_the_gpus_that_the_trainer_leaves(slur
     run = served | {"job": served["job"] | {"ranks_per_node": 1, "engine_gpus": 2}}
     machine = {"scheduler": "local", "gpu": "b200", "gpus_per_node": 5, "engine": engine}
     job = launch(slurm, tmp_path / "out", run, machine)
-    job.result()
+    assert "An SGLang server ended with exit code 0" in job.result()[1]  # from the engine's log
     assert {"6,5 --port=30000", "4,3 --port=30001"} <= set(job.when("logs/engine.log").splitlines())
 
 
@@ -287,7 +290,8 @@ def test_the_local_cluster_runs_doctor_and_trains(slurm, tmp_path):
     assert "name: nvfp4-w4a16" in (job.folder / "train" / "recipe.yaml").read_text()
 
 
-def test_two_trainer_nodes_sync_to_sglang_and_save_when_pre_empted(slurm, tmp_path, weights):
+def real_sglang(slurm, tmp_path):
+    """The cluster's `engine` section, and the servers' flags."""
     python, _, _, *flags = sglang_server.command([])
     env = sglang_server.environment(tmp_path / "store")
     engine = {
@@ -296,6 +300,33 @@ def test_two_trainer_nodes_sync_to_sglang_and_save_when_pre_empted(slurm, tmp_pa
         "env": {name: value for name, value in env.items() if slurm.env.get(name) != value}
         | {"PYTHONPATH": str(ROOT)},
     }
+    return engine, flags
+
+
+@pytest.mark.slow
+def test_a_server_spans_two_nodes_and_takes_turns_with_their_trainer(slurm, tmp_path, weights):
+    engine, flags = real_sglang(slurm, tmp_path)
+    del engine["env"]["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"]  # the nodes must meet where the job says
+    spanning = {"engine_gpus": 2, "nodes_per_server": 2, "engine_args": flags}
+    run = {
+        "model": str(weights),
+        "steps": 2,
+        "bitwise": False,
+        "parallel": {"expert": 2},
+        "optimizer": {"offload": True},
+        "engine": {"kind": "sglang", "colocate": True},
+        "job": {"trainer_nodes": 2, "doctor": False, **spanning},
+    }
+    job = launch(slurm, tmp_path / "out", run, {"engine": engine})
+    assert job.result()[0] == 0, job.log("engine")[-4000:] + job.log("trainer")[-4000:]
+    assert "NumNodes=2 " in slurm.output("scontrol", "show", "job", job.id)
+    assert [(line["sync_check"], line["switch_seconds"] > 0) for line in job.metrics()] == [
+        ("digest", True)
+    ] * 2
+
+
+def test_two_trainer_nodes_sync_to_sglang_and_save_when_pre_empted(slurm, tmp_path, weights):
+    engine, flags = real_sglang(slurm, tmp_path)
     run = {
         "model": str(weights),
         "steps": 1000,
@@ -306,6 +337,9 @@ def test_two_trainer_nodes_sync_to_sglang_and_save_when_pre_empted(slurm, tmp_pa
     }
     job = launch(slurm, tmp_path / "out", run, {"engine": engine})
     until(lambda: len(job.metrics()) >= 2 or job.process.poll() is not None)
+    for route in ("generate", "server_info", "flush_cache"):
+        ask = f"import httpx; print(httpx.get('http://127.0.0.1:30000/{route}', trust_env=False).status_code)"
+        assert slurm.output(sys.executable, "-c", ask) == "401"
     slurm.output("sbatch", "--partition=urgent", "--nodes=3", "--output=/dev/null", "--wrap", "sleep 3000")
     until(
         lambda: slurm.output("squeue", "-h", "-t", "all", "-j", job.id, "-o", "%T") in ("PENDING", "FAILED")
@@ -316,6 +350,6 @@ def test_two_trainer_nodes_sync_to_sglang_and_save_when_pre_empted(slurm, tmp_pa
     assert "Restarts=1" in slurm.output("scontrol", "show", "job", job.id)
     assert "Running export" in job.log("engine")
     assert [line["weight_version"] for line in steps] == list(range(1, len(steps) + 1))
-    assert all(line["sync_check"] == "checksum" and line["logprob_gap"] < 0.15 for line in steps)
+    assert all(line["sync_check"] == "digest" and line["logprob_gap"] == 0 for line in steps)
     job.ask("cancel")
     assert job.result()[0] == 1

@@ -6,26 +6,19 @@ Run by `readers_python()` with a listening socket's descriptor and vLLM's flags.
 
 import socket
 import sys
-import tempfile
 
 import torch
 import uvicorn
 from fastapi import FastAPI
 from vllm.config import set_current_vllm_config
-from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
-from vllm.engine.arg_utils import EngineArgs
 from vllm.entrypoints.rl.online.api_router import router as rl_routes
 from vllm.entrypoints.serve.dev.rpc.api_router import router as rpc_routes
-from vllm.model_executor.model_loader import get_model
-from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.entrypoints.serve.dev.server_info.api_router import router as info_routes
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
-arguments = EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(sys.argv[2:])
-config = EngineArgs.from_cli_args(arguments).create_engine_config()
-with set_current_vllm_config(config):
-    init_distributed_environment(1, 0, f"file://{tempfile.mkdtemp()}/store", 0, "gloo")
-    ensure_model_parallel_initialized(1, 1)
-    model = get_model(vllm_config=config)
+from tests.interop.vllm_model import build
+
+config, model = build(sys.argv[2:])
 
 
 class Engine(resolve_obj_by_qualname(config.parallel_config.worker_extension_cls)):
@@ -48,10 +41,15 @@ class Engine(resolve_obj_by_qualname(config.parallel_config.worker_extension_cls
     async def update_weight_version(self, version):
         self.version = version
 
+    async def get_weight_version(self):
+        return self.version
+
 
 app = FastAPI()
 app.include_router(rl_routes)
 app.include_router(rpc_routes)
+app.include_router(info_routes)
+app.state.vllm_config = config
 app.state.engine_client = engine = Engine()
 app.get("/health")(lambda: None)
 

@@ -1,18 +1,17 @@
-"""miles' own parser, `init` and `setup_model_and_optimizer`, under the settings that `emit` gives it."""
+"""miles' own parser, model set-up, weight updater and SGLang client, under the settings of `emit`. No Ray."""
 
-import re
 import sys
+from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 import torch
 from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
-from megatron_nvfp4.models import describe_model, plan_model
-from megatron_nvfp4.sync import export_checkpoint
-from megatron_nvfp4.targets.emit import emit
-from megatron_nvfp4.targets.settings import Request
+from megatron_nvfp4 import RunError
 from megatron_nvfp4.trainer.quantize.apply import applied_to
+from tests.interop.hosts import rollouts
 from tests.interop.hosts.absent import mock_packages
 from tests.interop.te.without_gpu import PRODUCTS, QUANTIZED, blackwell
 from tests.support.models import config_of, save_model_of
@@ -28,27 +27,55 @@ ARGUMENTS = """
     --moe-token-dispatcher-type alltoall --attention-dropout 0 --hidden-dropout 0 --no-rope-fusion
     --use-cpu-initialization --lr 1e-2 --actor-num-nodes 1 --actor-num-gpus-per-node 1 --rollout-num-gpus 1
     --num-rollout 2 --rollout-batch-size 2 --n-samples-per-prompt 2 --global-batch-size 4
-    --no-gradient-accumulation-fusion --debug-disable-optimizer
+    --no-gradient-accumulation-fusion --debug-disable-optimizer --colocate
 """
+UPDATERS = "miles.backends.megatron_utils.update_weight"
+TOKENS = list(range(3, 128, 4))
 
 
-def test_miles_builds_a_model_that_follows_the_recipe(tmp_path, monkeypatch):
-    mock_packages("polars", "sglang", "sglang_router")
+class Actor:
+    """Calls an object's methods as Ray would."""
+
+    def __init__(self, target):
+        self._target = target
+
+    def __getattr__(self, name):
+        return SimpleNamespace(remote=getattr(self._target, name))
+
+
+def client_of(server):
+    from miles.backends.sglang_utils.sglang_engine import SGLangEngine
+
+    engine = SGLangEngine.__new__(SGLangEngine)
+    engine.node_rank, engine.server_host, engine.server_port = 0, "127.0.0.1", server.wait().port
+    # These two routes are only in miles' branch of SGLang.
+    engine.begin_weight_update = engine.end_weight_update = lambda **_: None
+    return Actor(engine)
+
+
+def test_miles_trains_under_the_recipe_and_sglang_holds_its_bytes(tmp_path, monkeypatch):
+    mock_packages("polars", "sglang_router", "torch_memory_saver", "mooncake")
+    # Its RDMA updater imports what only miles' branch of SGLang has.
+    monkeypatch.setitem(sys.modules, f"{UPDATERS}.update_weight_from_distributed.p2p", MagicMock())
     weights = save_model_of(tmp_path / "model", config_of("qwen3_moe", vocab_size=128))
-    export_checkpoint(weights, tmp_path / "export", "nvfp4-rl")
-    shapes = describe_model(weights)
-    settings = emit("miles", Request(plan=plan_model("nvfp4-rl", shapes), shapes=shapes, plugin=True))
+    settings = rollouts.emitted("miles", weights)
+    paths = ["--hf-checkpoint", str(weights), "--ref-load", str(tmp_path)]
+    monkeypatch.setattr(sys, "argv", ["train.py", *ARGUMENTS.split(), *paths, *settings.args])
+    flags = [word.replace("--sglang-", "--") for word in settings.args]
+    flags = flags[flags.index("--moe-runner-backend") :]
+    flags = [word.replace("--rollout-num-gpus-per-engine", "--tp-size") for word in flags]
+    with_plugin, without = (
+        rollouts.sglang_server(weights, flags, variables) for variables in (settings.env, {})
+    )
     for name, value in settings.env.items():
         monkeypatch.setenv(name, value)
-    paths = ["--hf-checkpoint", str(tmp_path / "export"), "--ref-load", str(tmp_path)]
-    without_engine = re.sub(r"--sglang-\S+( [^-]\S*)?", "", " ".join(settings.args))
-    monkeypatch.setattr(sys, "argv", ["train.py", *ARGUMENTS.split(), *paths, *without_engine.split()])
-    monkeypatch.setattr("miles.utils.arguments.sglang_validate_args", lambda args: None)
 
-    from miles.backends.megatron_utils import initialize, model
+    from miles.backends.megatron_utils import actor, initialize, model
+    from miles.backends.megatron_utils.update_weight.common import named_params_and_buffers
     from miles.utils.arguments import parse_args
+    from miles.utils.distributed_utils import init_gloo_group
 
-    with blackwell():
+    with with_plugin, without, blackwell():
         args = parse_args()
         parallel_state.destroy_model_parallel()  # miles makes its own groups
         initialize.init(args)
@@ -81,3 +108,34 @@ def test_miles_builds_a_model_that_follows_the_recipe(tmp_path, monkeypatch):
             assert sum(product.recipe is not None for product in PRODUCTS) == 2 * 3 * 4 * 2
             assert sum(isinstance(tensor, torch.nn.Parameter) for tensor in QUANTIZED) == 3 * 4 * 2
         assert losses[0] > losses[1] > losses[2]
+
+        rollouts.share_cpu_tensors_with_sglang(monkeypatch)
+        monkeypatch.setattr("torch.cuda.current_device", lambda: "cpu")
+        monkeypatch.setattr("torch.cuda.synchronize", lambda: None)
+        monkeypatch.setattr("ray.get", lambda results: results)
+        init_gloo_group()
+        args.update_weight_buffer_size = 40_000
+        updater = actor.UpdateWeightFromTensor(
+            args,
+            chunks,
+            lambda: dict(named_params_and_buffers(args, chunks)),
+            model_name="qwen3moeconfig",
+            quantization_config=None,
+        )
+        updater.connect_rollout_engines([client_of(with_plugin)], None)
+        before = with_plugin.logprobs(TOKENS)[0]
+        for _ in range(2):
+            updater.update_weights()
+            assert with_plugin.log.read_text().count(rollouts.PROVED) == 1
+        with torch.no_grad():
+            logits = chunks[0](torch.tensor([TOKENS[:-1]]), None, None)[0].float()
+        trained = logits.log_softmax(-1).gather(1, torch.tensor(TOKENS[1:])[:, None])[:, 0]
+        gaps = [
+            (torch.tensor(one) - trained).abs().mean() for one in (with_plugin.logprobs(TOKENS)[0], before)
+        ]
+        print("Gaps to the trainer after and before the update:", gaps)
+        assert gaps[0] < gaps[1] / 10
+
+        updater.connect_rollout_engines([client_of(without)], None)
+        with pytest.raises(RunError, match="did not confirm"):
+            updater.update_weights()

@@ -1,11 +1,16 @@
-"""Our worker, constructed by NeMo-RL's own code from its own example config, without a Ray cluster."""
+"""Our worker, constructed by NeMo-RL's own code from its own example config, and its refit. No Ray."""
 
+import inspect
+import os
+from functools import partial
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import MagicMock, patch
 
 import pytest
 import torch
 
+from megatron_nvfp4 import InputError
+from tests.interop.hosts import rollouts
 from tests.interop.hosts.absent import mock_packages
 from tests.interop.te.without_gpu import PRODUCTS, blackwell
 from tests.support.models import config_of, save_model_of
@@ -31,31 +36,21 @@ class CpuAsDeviceZero(str):
     __hash__ = str.__hash__
 
 
-def policy_config(model):
+def policy_config(model, overrides):
     import nemo_rl
     from nemo_rl.utils.config import load_config, parse_hydra_overrides, register_omegaconf_resolvers
     from omegaconf import OmegaConf
 
     register_omegaconf_resolvers()
     config = load_config(Path(nemo_rl.__file__).parents[1] / "examples/configs/grpo_math_1B_megatron.yaml")
-    config = parse_hydra_overrides(config, [f"policy.model_name={model}", *SETTINGS.split()])
+    config = parse_hydra_overrides(config, [f"policy.model_name={model}", *SETTINGS.split(), *overrides])
     return OmegaConf.to_container(config.policy, resolve=True)
 
 
-def save_tokenizer(folder):
-    from tokenizers import Tokenizer, models
-    from transformers import PreTrainedTokenizerFast
-
-    words = Tokenizer(models.WordLevel({f"w{number}": number for number in range(128)}, "w0"))
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w0")
-    tokenizer.save_pretrained(folder)
-    return tokenizer
-
-
-def test_the_worker_imports_a_model_builds_policy_and_reference_and_scores(tmp_path, monkeypatch, caplog):
+def test_the_worker_runs_the_recipe_and_vllm_holds_its_bytes(tmp_path, monkeypatch, caplog):
     mock_packages("mlflow", "swanlab")
     weights = save_model_of(tmp_path / "model", config_of("qwen3_moe", vocab_size=128))
-    monkeypatch.setenv("MEGATRON_NVFP4_RECIPE", "nvfp4-rl-vllm")
+    overrides = rollouts.emitted("nemo-rl", weights).args
     monkeypatch.setenv("NRL_MEGATRON_CHECKPOINT_DIR", str(tmp_path / "imported"))
 
     import numpy as np
@@ -67,12 +62,14 @@ def test_the_worker_imports_a_model_builds_policy_and_reference_and_scores(tmp_p
     from megatron_nvfp4.hosts import register_nemo_rl_worker
     from megatron_nvfp4.hosts.nemo_rl import PolicyWorker
 
+    config = policy_config(weights, overrides)
+    for name, value in config["megatron_cfg"]["env_vars"].items():  # as Ray would
+        monkeypatch.setenv(name, value)
     register_nemo_rl_worker()
     assert "mcore" in get_actor_python_env("megatron_nvfp4.hosts.nemo_rl.PolicyWorker")
 
     # These ask Ray and the GPU's driver for a device, start NCCL, and edit TransformerEngine's files.
     monkeypatch.setattr("ray.get_gpu_ids", lambda: [0])
-    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
     monkeypatch.setattr("megatron.bridge.training.initialize.compile_helpers", lambda: None)
     monkeypatch.setattr("nemo_rl.models.megatron.setup.set_jit_fusion_options", lambda *_: None)
     monkeypatch.setattr("torch.cuda.set_device", lambda _: None)
@@ -82,13 +79,23 @@ def test_the_worker_imports_a_model_builds_policy_and_reference_and_scores(tmp_p
 
     axes = ["pipeline_parallel", "data_parallel", "context_parallel", "tensor_parallel"]
     sharding = NamedSharding(np.zeros((1, 1, 1, 1), int), axes)
-    with blackwell(), patch("torch.cuda.current_device", CpuAsDeviceZero):
-        worker = PolicyWorker.__ray_metadata__.modified_class(
-            policy_config(weights),
-            save_tokenizer(weights),
+    generation, address = config["generation"], f"ipc://{tmp_path}/weights"
+    extension = "nemo_rl.models.generation.vllm.vllm_backend.VllmInternalWorkerExtension"
+    flags = ["--quantization", generation["vllm_kwargs"]["quantization"]]
+    engine = rollouts.vllm_worker(extension, address, weights, flags, generation["vllm_cfg"]["env_vars"])
+    with engine as vllm, blackwell(), patch("torch.cuda.current_device", CpuAsDeviceZero):
+        monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
+        build = partial(
+            PolicyWorker.__ray_metadata__.modified_class,
+            config,
+            rollouts.save_tokenizer(weights),
             init_optimizer=False,
             worker_sharding_annotations=sharding,
         )
+        with patch.dict(os.environ), pytest.raises(InputError, match="and the rollout engine BF16"):
+            del os.environ["MEGATRON_NVFP4_ROLLOUT"]
+            build()
+        worker = build()
         assert caplog.text.count("on the te back end") == 3  # the import, the policy and the reference
         batch = BatchedDataDict(input_ids=torch.randint(128, (2, 11)), input_lengths=torch.tensor([11, 11]))
         PRODUCTS.clear()
@@ -98,3 +105,38 @@ def test_the_worker_imports_a_model_builds_policy_and_reference_and_scores(tmp_p
             parameter.data *= -8 if ".experts." in name else 1
         assert (worker.get_logprobs(data=batch)["logprobs"] - before).abs().mean() > 0.1
         assert torch.equal(worker.get_reference_policy_logprobs(data=batch)["reference_logprobs"], before)
+
+        # Its buffers would be in GPU memory.
+        torch.multiprocessing.set_sharing_strategy("file_system")
+        monkeypatch.setattr("torch.cuda.current_stream", MagicMock())
+        monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+        worker.get_zmq_address = lambda: address
+        vllm.call("prepare_refit_info", state_dict_info=worker.prepare_refit_info())
+        for _ in range(2):
+            vllm.start("update_weights_via_ipc_zmq")
+            worker.stream_weights_via_ipc_zmq(buffer_size_bytes=80_000)
+            assert vllm.result() is True, vllm.log.read_text()
+            rollouts.assert_holds_trainer_s_experts(vllm.call("bytes_served"), [worker.model], weights)
+            assert vllm.log.read_text().count(rollouts.PROVED) == 1
+            for parameter in worker.model.parameters():
+                parameter.data += torch.randn_like(parameter) * 0.01
+
+
+def test_the_driver_gives_an_unedited_script_our_worker(tmp_path, monkeypatch):
+    mock_packages("mlflow", "swanlab")
+    from nemo_rl.models.policy.lm_policy import Policy
+
+    from megatron_nvfp4.hosts import nemo_rl_driver
+
+    given, script = {}, tmp_path / "run_grpo.py"
+    assert "worker_extension_cls_fqn" in inspect.signature(Policy.__init__).parameters
+    script.write_text(
+        "import sys\nfrom nemo_rl.models.policy.lm_policy import Policy\nPolicy(config=sys.argv[1:])"
+    )
+    monkeypatch.setattr(Policy, "__init__", lambda self, **options: given.update(options))
+    monkeypatch.setattr("sys.argv", ["driver", str(script), "++a=1"])
+    nemo_rl_driver.main()
+    assert given == {
+        "config": ["++a=1"],
+        "worker_extension_cls_fqn": "megatron_nvfp4.hosts.nemo_rl.PolicyWorker",
+    }

@@ -17,6 +17,7 @@ from megatron_nvfp4.trainer.sites import find_sites
 from tests.interop.te.without_gpu import blackwell, gather_and_quantize
 from tests.support.models import config_of, megatron_model
 from tests.support.probes import EVERYTHING, assert_same_linears, probe_linears
+from tests.trainer.test_bitwise_layouts import losses
 
 CONFIG = config_of("qwen2_moe", vocab_size=128)
 
@@ -73,6 +74,17 @@ def check_each_rank_s_rows_are_padded_under_sequence_parallelism(recipe):
     assert torch.equal(*logits)
 
 
+@torch.no_grad()
+def check_bitwise_mode_has_one_rank_s_bits(family):
+    results = []
+    for sizes in ({}, {"tensor": 2}, {"context": 2}):
+        with blackwell(**sizes) as parallel:
+            [model] = megatron_model(config_of(family, vocab_size=128), parallel, use_cpu_initialization=True)
+            apply_recipe(model, "nvfp4-rl", backend="reference", bitwise=True, quiet=True)
+            results.append(losses(model, packed=True))
+    assert all(own.equal(results[0][1][places]) for places, own in results[1:])
+
+
 def check_a_checkpoint_written_without_te_loads(folder):
     with blackwell(expert=2) as parallel:
         expected, chunks = te_chunks(parallel), te_chunks(parallel)
@@ -92,5 +104,7 @@ if __name__ == "__main__":
         check_layer_numbers_are_global()
         check_portable_linears_do_te_s_communication(file.name)
         check_each_rank_s_rows_are_padded_under_sequence_parallelism(file.name)
+        check_bitwise_mode_has_one_rank_s_bits("qwen2_moe")
+        check_bitwise_mode_has_one_rank_s_bits("deepseek_v3")
         for folder in sys.argv[1:]:
             check_a_checkpoint_written_without_te_loads(Path(folder))

@@ -1,0 +1,65 @@
+"""No token's logprob differs between a trainer and a server that are laid out differently."""
+
+import pytest
+
+from megatron_nvfp4.sync import export_checkpoint
+from tests.gpu.jobs import Training, places, start_server
+from tests.support.models import YARN, config_of, save_model_of
+
+RECIPE = "nvfp4-rl"
+SIZES = {
+    "vocab_size": 256,
+    "num_hidden_layers": 3,
+    "initializer_range": 0.02,
+    "max_position_embeddings": 4096,
+}
+SIZES |= {"hidden_size": 1024, "moe_intermediate_size": 768, "num_nextn_predict_layers": 0}
+LONG_YARN = YARN | {"original_max_position_embeddings": 1024}
+HEADS = {"head_dim": 128, "num_attention_heads": 16, "rope_parameters": LONG_YARN}
+# DeepSeek-V3's widths.
+LATENT = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+LATENT |= {"rope_parameters": LONG_YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}}
+# The family, its sizes, the trainer's ranks and layout, and the flags of a server with two ranks.
+CASES = {
+    "deepseek": ("deepseek_v3", LATENT, 4, {"tensor": 2, "context": 2, "expert": 4}, []),
+    "glm": ("glm4_moe", HEADS, 2, {"context": 2}, ["--attn-dp-size=2"]),
+}
+
+
+def save_model(folder, family, sizes):
+    return save_model_of(folder, config_of(family, **SIZES | sizes))
+
+
+def run_config(device, model, url, engine):
+    return {
+        "recipe": RECIPE,
+        "model": model,
+        "reward": "letters",
+        "steps": 3,
+        # On a GPU, so long that a split of the keys has more than one block.
+        "sorting": {"digits": 600 if device == "cuda" else 4},
+        "rollout": {"prompts_per_step": 2, "max_new_tokens": 8, "temperature": 0.7},
+        "engine": {"kind": engine, "urls": [url]},
+        "optimizer": {"lr": 1e-3, "micro_batch_tokens": 4096},
+        "checkpoints": {"save": False},
+        "tracking": {"tensorboard": False},
+    }
+
+
+def assert_exact(steps):
+    assert [(step["logprob_gap"], step["kl"]) for step in steps] == [(0, 0)] * 3
+    # So each step sampled from other weights. By the last one, every response may have the full reward.
+    assert all(step["grad_norm"] > 0 for step in steps[:-1])
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_no_token_differs(device, has_te, tmp_path, case):
+    family, sizes, trainers, parallel, flags = CASES[case]
+    export_checkpoint(model := save_model(tmp_path / "model", family, sizes), tmp_path / "export", RECIPE)
+    ranks = places(device, trainers + 2)
+    with start_server(device, ranks[trainers:], tmp_path / "export", RECIPE, *flags, bitwise=True) as server:
+        config = run_config(device, model, server.url, "sglang") | {"parallel": parallel}
+        with Training(ranks[:trainers], config, tmp_path / "run") as training:
+            server.wait()
+            assert_exact(training.metrics())
+    assert [record["te"] for record in training.records()] == [has_te] * trainers

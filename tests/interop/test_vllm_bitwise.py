@@ -1,0 +1,51 @@
+"""vLLM's own model in bitwise mode gives the trainer's logits. tests/gpu has a whole server."""
+
+import json
+import subprocess
+from contextlib import ExitStack
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from megatron_nvfp4 import apply_recipe
+from megatron_nvfp4.models import describe_model, read_model_config
+from megatron_nvfp4.sync import export_checkpoint
+from megatron_nvfp4.targets.emit import emit
+from megatron_nvfp4.targets.limits import BITWISE_FAMILIES_IN_VLLM
+from megatron_nvfp4.targets.settings import Request
+from tests.interop.environments import HERE, readers_python, variables
+from tests.support.models import layout, megatron_model, save_hugging_face_model
+
+pytestmark = [pytest.mark.interop, pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@torch.no_grad()
+def test_prefills_and_decoding_give_the_trainer_s_logits(tmp_path, ranks):
+    tokens, models, expected = torch.randint(131, (2, 40), generator=torch.Generator().manual_seed(0)), {}, {}
+    for family in BITWISE_FAMILIES_IN_VLLM:
+        weights, export = save_hugging_face_model(tmp_path / family, family), tmp_path / f"{family}-export"
+        options = {"plugin": True, "bitwise": True, "engine_gpus": ranks}
+        plan = export_checkpoint(weights, export, "nvfp4-rl")
+        settings = emit("vllm", Request(plan=plan, shapes=describe_model(weights), **options))
+        models[family] = ["--model", str(export), "--skip-tokenizer-init", *settings.args]
+        with layout():
+            [model] = megatron_model(read_model_config(weights), weights=weights)
+            apply_recipe(model, "nvfp4-rl", bitwise=True, quiet=True)
+            expected[family] = model(tokens, None, None)
+    (tmp_path / "request.json").write_text(json.dumps({"tokens": tokens.tolist(), "models": models}))
+
+    on_cpu = {"CUDA_VISIBLE_DEVICES": "", "VLLM_TARGET_DEVICE": "cpu", "GLOO_SOCKET_IFNAME": "lo"}
+    environment = variables(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", **on_cpu, **settings.env)
+    with ExitStack() as stack:
+        processes = []
+        for rank in range(ranks):
+            command = [readers_python(), "-P", HERE / "vllm_bitwise.py", tmp_path, str(rank)]
+            processes.append(stack.enter_context(subprocess.Popen(command, env=environment)))
+            stack.callback(processes[-1].kill)
+        assert [process.wait(900) for process in processes] == [0] * ranks
+    found = load_file(tmp_path / "logits.safetensors")
+    assert {family: found[family].equal(logits) for family, logits in expected.items()} == dict.fromkeys(
+        models, True
+    )
