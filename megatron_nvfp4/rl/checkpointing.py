@@ -1,5 +1,7 @@
 """Saves a run's trainer, and resumes it. All ranks must call this together."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -118,13 +120,18 @@ class Checkpointer:
         on_first_rank(commit)
         self._saved_steps, self._saving = step, False
 
-    def save_after(self, error: Exception) -> None:
-        """Saves the finished steps, unless an update was under way or a rank is gone. Notes the outcome."""
+    def save_after(self, error: Exception, make_room: Callable[[], None]) -> None:
+        """Saves the finished steps, unless an update was under way or a rank is gone. Notes the outcome.
+
+        A save first runs the model, for which `make_room` takes the GPU back from any server.
+        """
         whole = self._trainer.updates_begun == self._updates_of_whole_steps and not self._saving
         unsaved = self._settings.save and self.progress.steps > self._saved_steps
         if unsaved and self._vote.all_agree(whole):
             try:
                 with without_time_limit():
+                    with suppress(RunError):  # a server's failure may be the very error
+                        make_room()
                     self.save(prune=False)
             except RunError as second:
                 error.add_note(str(second))

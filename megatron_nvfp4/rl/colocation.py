@@ -14,7 +14,7 @@ class Turns:
     def __init__(self, colocated: bool, chunks: Sequence[Any], sync: WeightSync) -> None:
         """`chunks` are in their DDP wrappers. Unless `colocated`, a turn changes nothing."""
         self._colocated, self._chunks, self._sync = colocated, chunks, sync
-        self._seconds = 0.0
+        self._seconds, self._handed_over = 0.0, False
         if colocated:
             sync.sleep()
 
@@ -23,20 +23,26 @@ class Turns:
         """After an error the engines stay as they are, since a rank may be gone."""
         self.hand_over()
         yield
-        if self._colocated:
-            started = now()
-            self._sync.sleep()
-            for chunk in self._chunks:
-                chunk.restore_grad_buffers()
-            self._seconds += now() - started
+        self.take_back()
 
     def hand_over(self) -> None:
         if self._colocated:
             started = now()
             for chunk in self._chunks:
                 chunk.offload_grad_buffers(empty_cache=False)
+            self._handed_over = True
             self._sync.release()
             self._sync.wake()
+            self._seconds += now() - started
+
+    def take_back(self) -> None:
+        if self._handed_over:
+            started, self._handed_over = now(), False
+            try:
+                self._sync.sleep()
+            finally:  # a server that has died has freed its memory too
+                for chunk in self._chunks:
+                    chunk.restore_grad_buffers()
             self._seconds += now() - started
 
     def metrics(self) -> dict[str, float]:

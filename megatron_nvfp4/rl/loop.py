@@ -213,7 +213,7 @@ class Loop:
                 raise  # these weights are not the ones to go on from
             except Exception as error:
                 report_failure(error)
-                self._checkpointer.save_after(error)
+                self._checkpointer.save_after(error, self._turns.take_back)
                 raise
         if self.sync.version > first_version:
             self._turns.hand_over()  # or the servers would stay asleep

@@ -215,10 +215,19 @@ class WeightSync:
         self.close()
 
     def _on_every_engine(self, step: str) -> None:
+        """One engine's failure does not keep the others from it."""
+
+        def attempt(engine: Engine) -> RunError | None:
+            try:
+                return getattr(engine, step)()
+            except RunError as error:
+                return error
+
         self._require_open()
         try:
             self._ranks.settle()
-            self._pool.on_engines(methodcaller(step))
+            for failure in filter(None, self._pool.on_engines(attempt).values()):
+                raise failure
         except BaseException as error:
             self._pool.reset(error)
             raise

@@ -1,5 +1,7 @@
 """The order of requests when trainer and engine take turns."""
 
+import time
+
 import pytest
 
 from megatron_nvfp4 import InputError, RunError
@@ -59,6 +61,18 @@ def test_a_server_that_a_killed_run_left_asleep_gets_its_cache_back(server, tmp_
     with sync_to(server, tmp_path) as sync:
         sync.update()
     assert (server.paused, server.has_cache) == (False, True)
+
+
+def test_a_dead_server_does_not_keep_the_others_awake(server, tmp_path):
+    with stand_in_server(CONFIG, "nvfp4-rl") as dying:
+        options = {"transport": "disk", "folder": tmp_path, "check": "none"}
+        engines = [SGLangEngine(one.url, **options) for one in (dying, server)]
+        with WeightSync(megatron_model(CONFIG), plan_model("nvfp4-rl", CONFIG), engines, CONFIG) as sync:
+            answer, dying.answer = server.answer, lambda *_: {"success": False}
+            server.answer = lambda *request: time.sleep(0.1) or answer(*request)
+            with pytest.raises(RunError, match=dying.url):
+                sync.sleep()
+            assert not server.has_cache
 
 
 def test_a_server_that_would_keep_its_cache_is_refused(server, tmp_path):

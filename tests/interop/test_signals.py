@@ -1,30 +1,27 @@
 """Ctrl-C and SIGKILL, sent from outside to a process that is held in the middle of its work."""
 
 import json
-import multiprocessing
-import os
-import signal
 import subprocess
 import sys
-import time
-from contextlib import contextmanager, suppress
-from functools import partial
-from pathlib import Path
-from unittest.mock import patch
 
 import pytest
 
 from megatron_nvfp4 import apply_recipe, cli
-from megatron_nvfp4.checkpoints.writer import CheckpointWriter
-from megatron_nvfp4.engines.builtin import InProcessEngine
-from megatron_nvfp4.launch.processes import children_of
 from megatron_nvfp4.sync import SGLangEngine, WeightSync, export_checkpoint
 from tests.rl.test_resume import SETTINGS, assert_same_run, resume
 from tests.support.models import config_of, layout, megatron_model
 from tests.support.ranks import run_on_ranks
 from tests.support.runs import SHORT, metrics_in
 from tests.support.stand_in_server import stand_in_server
-from tests.support.waiting import wait_until
+from tests.support.victim import (
+    INTERRUPTED,
+    KILLED,
+    Victim,
+    command_of,
+    descendants,
+    leaving_no_process,
+    until,
+)
 from tests.sync.cases import as_bytes, assert_same, random_tensors, save, tensors_in
 
 pytestmark = [
@@ -33,77 +30,6 @@ pytestmark = [
 ]
 
 CONFIG = config_of("qwen3_moe")
-INTERRUPTED, KILLED = 130, -signal.SIGKILL
-PLACES = {"sync": (InProcessEngine, "finish"), "write": (os, "fsync"), "commit": (CheckpointWriter, "commit")}
-
-
-until = partial(wait_until, seconds=120, pause=0.01)
-
-
-def descendants(pid):
-    return [found for child in children_of(pid) for found in (child, *descendants(child))]
-
-
-def command_of(pid):
-    """Empty once the process has ended."""
-    with suppress(OSError):
-        return Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")[:-1]
-    return []
-
-
-@contextmanager
-def leaving_no_process(pid):
-    family = [pid, *descendants(pid)]
-    try:
-        yield
-        until(lambda: not any(map(command_of, family)), seconds=30)
-    finally:
-        for member in filter(command_of, family):
-            os.kill(member, signal.SIGKILL)
-
-
-class Victim:
-    """Leads a process group, as a command in a terminal does. It forks from the tests' warm process."""
-
-    def __init__(self, scratch, place, function, *arguments, due=None):
-        self.held, self.released, self.log = (scratch / name for name in ("held", "released", "stderr"))
-        process = multiprocessing.get_context("forkserver").Process(
-            target=self._main, args=(place, due, function, arguments)
-        )
-        process.start()
-        self.process = process
-
-    def _main(self, place, due, function, arguments):
-        os.setsid()
-        os.dup2(os.open(self.log, os.O_WRONLY | os.O_CREAT), 2)
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        if place:
-            original = getattr(*PLACES[place])
-
-            def hold(*given):
-                if due is None or due.exists():
-                    self.held.touch()
-                    until(self.released.exists)
-                return original(*given)
-
-            patch.object(*PLACES[place], hold).start()
-        function(*arguments)
-
-    def stop(self, how, ready=None):
-        """Returns the exit code."""
-        pid = self.process.pid
-        until(lambda: (ready or self.held.exists)() or not self.process.is_alive())
-        assert self.process.is_alive(), self.log.read_text()
-        with leaving_no_process(pid):
-            if how == "kill":
-                os.kill(pid, signal.SIGKILL)
-            for _ in range({"ctrl-c": 1, "ctrl-c twice": 2}.get(how, 0)):
-                os.killpg(pid, signal.SIGINT)
-                time.sleep(0.2)
-            if how != "kill":
-                self.released.touch()
-        self.process.join()
-        return self.process.exitcode
 
 
 @pytest.fixture(scope="module")

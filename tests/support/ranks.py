@@ -10,15 +10,15 @@ import traceback
 from datetime import timedelta
 from pathlib import Path
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["tests.support.warm"])
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["tests.support.warm"])
 
 
 def run_on_ranks(count, function, *args, timeout=200):
     """Returns each rank's result. `function` must be defined at the top of a module."""
     with tempfile.TemporaryDirectory() as scratch:
         processes = [
-            _CONTEXT.Process(target=_rank_main, args=(rank, count, Path(scratch), function, args))
+            CONTEXT.Process(target=_rank_main, args=(rank, count, Path(scratch), function, args))
             for rank in range(count)
         ]
         for process in processes:
@@ -46,7 +46,7 @@ def start_as_job(count, function, *args, logs):
         port = listener.getsockname()[1]
         store = TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
     processes = [
-        _CONTEXT.Process(target=_job_main, args=(rank, count, port, logs, function, args), daemon=True)
+        CONTEXT.Process(target=_job_main, args=(rank, count, port, logs, function, args), daemon=True)
         for rank in range(count)
     ]
     for process in processes:
