@@ -15,4 +15,5 @@ job:
   trainer_nodes: 16
   engine_nodes: 4
   engine_gpus: 16
+  engine_args: --attn-dp-size 16  # or every GPU would hold the whole KV cache, which has one head
   config_json: ../models/deepseek-v3.json

@@ -12,10 +12,12 @@ ENGINES = ("sglang", "vllm")
 SGLANG_FLAGS = ("--moe-runner-backend", "--tp-size", "--tp", "--ep-size", "--model-path")
 VLLM_FLAGS = ("--moe-backend", "--quantization-config", "--enable-expert-parallel", "--kernel-config")
 COMMON_FLAGS = ("--quantization", "--kv-cache-dtype", "--tensor-parallel-size", "--dtype")
+ATTENTION_GROUPS_FLAGS = ("--attn-dp-size", "--attention-data-parallel-size")
 READ = (
     *SGLANG_FLAGS,
     *VLLM_FLAGS,
     *COMMON_FLAGS,
+    *ATTENTION_GROUPS_FLAGS,
     "--ep",
     "--expert-parallel-size",
     "--data-parallel-size",

@@ -13,6 +13,8 @@ from megatron_nvfp4.files.hub import has_weights
 from megatron_nvfp4.launch.cluster import BLACKWELL, GENERATIONS, Cluster
 from megatron_nvfp4.launch.job import NODES_VARIABLES
 from megatron_nvfp4.launch.placement import engine_nodes
+from megatron_nvfp4.models.memory import ServerLayout
+from megatron_nvfp4.models.shapes import ModelShapes
 from megatron_nvfp4.recipe import PrecisionPlan
 from megatron_nvfp4.recipe.python_rules import ENTRY_POINT_GROUP as RULES_GROUP
 from megatron_nvfp4.rl.setup.config import RunConfig
@@ -168,6 +170,19 @@ def check_registrations(config: RunConfig, plan: PrecisionPlan) -> None:
         raise InputError(
             f"The {kind} '{name}' is registered only in this process, so the job's nodes would not find it. "
             f"Offer it from an installed package, as an entry point in the group '{group}'."
+        )
+
+
+def check_server_layout(server: ServerLayout, shapes: ModelShapes) -> None:
+    if server.gpus % server.attention_groups:
+        raise InputError(
+            f"--attn-dp-size is {server.attention_groups}, which does not divide job.engine_gpus "
+            f"({server.gpus}). Change one of them."
+        )
+    if (heads := shapes.formulas().count("heads")) % server.attention_gpus:
+        raise InputError(
+            f"{heads} attention heads do not divide among {server.attention_gpus} GPUs of a server. Change "
+            "job.engine_gpus, or add --attn-dp-size to job.engine_args."
         )
 
 

@@ -8,7 +8,7 @@ from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.launch import placement
 from megatron_nvfp4.launch.cluster import Cluster
 from megatron_nvfp4.models.layouts import divisors, layouts
-from megatron_nvfp4.models.memory import COMMUNICATOR_BYTES, USABLE_SHARE, Memory, MemoryModel
+from megatron_nvfp4.models.memory import COMMUNICATOR_BYTES, USABLE_SHARE, Memory, MemoryModel, ServerLayout
 from megatron_nvfp4.models.shapes import ModelShapes
 from megatron_nvfp4.recipe import PrecisionPlan
 from megatron_nvfp4.rl.setup.config import RunConfig
@@ -50,7 +50,7 @@ class Fitting:
         layers, engine_ranks = len(self._shapes.layer_names), placement.engine_ranks(config, self._cluster)
         work = workload_of(config, layers, self._ranks(config), engine_ranks)
         if config.engine.colocate:
-            weights = self._model.engine_bytes(0) // config.job.engine_gpus
+            weights = self._model.engine_weights(placement.server_layout(config))
             work = replace(work, sleeping_engine_bytes=weights + _SERVER_OVERHEAD + COMMUNICATOR_BYTES)
         return self._model.trainer(work)
 
@@ -62,19 +62,26 @@ class Fitting:
     def require_fit(self) -> None:
         if shortage := self._shortage(self._config):
             raise InputError(f"{shortage}\n{self._remedy()}\n{_OVERRIDE}")
-        job = self._config.job
-        engine = self._model.engine_bytes(longest_sequence(self._config))
+        job, layout = self._config.job, placement.server_layout(self._config)
         usable = self._usable - COMMUNICATOR_BYTES
-        if placement.engine_nodes(self._config) and engine > job.engine_gpus * usable:
-            fitting = (count for count in self._server_sizes(_MOST_NODES) if engine <= count * usable)
-            count = next(fitting, None)
+        if placement.engine_nodes(self._config) and (needed := self._server_bytes(layout)) > usable:
+            sizes = self._server_sizes(_MOST_NODES)
+            count = next(
+                (size for size in sizes if self._server_bytes(replace(layout, gpus=size)) <= usable), None
+            )
             remedy = f"It fits with --set job.engine_gpus={count}" if count else "No server can hold it"
             if (nodes := (count or 0) // self._cluster.gpus_per_node) and job.engine_nodes % nodes:
                 remedy += f" --set job.engine_nodes={nodes}"
             raise InputError(
-                f"A server needs about {engine / job.engine_gpus / _GIB:,.1f} GiB on each GPU for its "
-                f"weights and one sequence, and can use {self._room}.\n{remedy}.\n{_OVERRIDE}"
+                f"A server needs about {needed / _GIB:,.1f} GiB on each GPU for its weights and one "
+                f"sequence, and can use {self._room}.\n{remedy}.\n{_OVERRIDE}"
             )
+
+    def _server_bytes(self, layout: ServerLayout) -> int:
+        """On each GPU, with one sequence."""
+        return self._model.engine_weights(layout) + self._model.engine_cache(
+            layout, longest_sequence(self._config)
+        )
 
     def _shortage(self, config: RunConfig) -> str | None:
         """On a trainer's node."""
@@ -82,8 +89,8 @@ class Fitting:
         if needed.total > self._usable:
             return f"The trainer needs about {needed} on each GPU, and can use {self._room}."
         if config.engine.colocate:
-            cache = self._model.engine_bytes(longest_sequence(config)) - self._model.engine_bytes(0)
-            sampling = needed.while_servers_sample + needed.sleeping_engine + cache / config.job.engine_gpus
+            cache = self._model.engine_cache(placement.server_layout(config), longest_sequence(config))
+            sampling = needed.while_servers_sample + needed.sleeping_engine + cache
             if sampling > self._usable:
                 return (
                     f"While a server samples one sequence, it and the trainer need about "
@@ -103,7 +110,15 @@ class Fitting:
     def _server_sizes(self, nodes: int) -> list[int]:
         per_node = self._cluster.gpus_per_node
         sizes = [*divisors(per_node), *(per_node * count for count in divisors(nodes)[1:])]
-        return [size for size in sizes if not self._shapes.experts % size]
+        groups, heads = (
+            placement.server_layout(self._config).attention_groups,
+            self._shapes.formulas().count("heads"),
+        )
+        return [
+            size
+            for size in sizes
+            if not (self._shapes.experts % size or size % groups or heads * groups % size)
+        ]
 
     def _remedy(self) -> str:
         """The first arrangement that does, with the fewest changes."""

@@ -22,8 +22,9 @@ from megatron_nvfp4.audit.launch import Launch
 from megatron_nvfp4.errors import InputError, RunError
 from megatron_nvfp4.launch.cluster import EngineSoftware
 from megatron_nvfp4.launch.job import NODES_VARIABLES, JobFolder
+from megatron_nvfp4.launch.placement import attention_groups
 from megatron_nvfp4.launch.planning import require_agreement
-from megatron_nvfp4.launch.ports import free_ports
+from megatron_nvfp4.launch.ports import BLOCK_SIZE, free_blocks
 from megatron_nvfp4.launch.processes import Processes, children_of
 from megatron_nvfp4.models import describe_model, plan_model
 from megatron_nvfp4.rl.setup.config import load_run_config
@@ -100,22 +101,14 @@ class Node:
         self._wait_for(f"the export in {checkpoint}", exported)
         python, _, module, *flags = self.command
         self._audit(checkpoint, flags)
-        flags += self._spanning_flags()
         starter = str(Path(__file__).with_name("start_server.py"))
         # SGLang compiles kernels with the `ninja` beside its interpreter, which it looks for on the PATH.
         path = os.pathsep.join([str(Path(shutil.which(python) or python).parent), *os.get_exec_path()])
         shared = {"SGLANG_ADMIN_API_KEY": os.environ[KEY_VARIABLE].strip(), "PATH": path}
         servers, ports = [], self._ports(self.index)
-        for number, meeting in enumerate(free_ports(len(ports), taken=ports)):
-            command = [
-                python,
-                "-P",
-                starter,
-                module,
-                f"--nccl-port={meeting}",
-                *flags,
-                f"--port={ports[number]}",
-            ]
+        for number, block in enumerate(free_blocks(len(ports), taken=ports)):
+            own = [f"--nccl-port={block[-1]}", *self._meeting_flags(block, flags)]
+            command = [python, "-P", starter, module, *own, *flags, f"--port={ports[number]}"]
             servers.append(self.processes.start(command, shared | self._gpus_of(number)))
         while not (ended := [server for server in servers if server.poll() is not None]):
             time.sleep(_SECONDS_BETWEEN_POLLS)
@@ -136,12 +129,13 @@ class Node:
         ):
             self.say(f"warning: {caution}", logging.WARNING)
 
-    def _spanning_flags(self) -> list[str]:
-        """A server's nodes meet at its first, on a port that follows those of all servers."""
+    def _meeting_flags(self, block: range, flags: list[str]) -> list[str]:
+        """A server's nodes meet at its first, on ports that follow those of all servers."""
         if (count := self.options.server_nodes) == 1:
-            return []
+            return [f"--dist-init-addr=127.0.0.1:{block[0]}"] * (attention_groups(flags) > 1)
         addresses, first = list(_nodes("engine").values()), self.index - self.index % count
-        meeting = _endpoint(addresses[first], self._ports(len(addresses) + first)[0])
+        port = self._ports(len(addresses))[0] + first // count * BLOCK_SIZE
+        meeting = _endpoint(addresses[first], port)
         return [f"--nnodes={count}", f"--node-rank={self.index - first}", f"--dist-init-addr={meeting}"]
 
     def _ports(self, node: int) -> range:

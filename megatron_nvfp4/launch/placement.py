@@ -1,9 +1,13 @@
 """How many ranks and servers a job has, and on which nodes and GPUs."""
 
 import math
+from collections.abc import Sequence
 
+from megatron_nvfp4.audit.engine_flags import ATTENTION_GROUPS_FLAGS, in_full
+from megatron_nvfp4.audit.launch import Launch
 from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.launch.cluster import Cluster
+from megatron_nvfp4.models.memory import ServerLayout
 from megatron_nvfp4.rl.setup.config import RunConfig
 
 
@@ -34,6 +38,15 @@ def ranks_per_node(config: RunConfig, cluster: Cluster) -> int:
 
 def first_engine_gpu(config: RunConfig, cluster: Cluster) -> int:
     return ranks_per_node(config, cluster) if splits_a_node(config, cluster) else 0
+
+
+def server_layout(config: RunConfig) -> ServerLayout:
+    return ServerLayout(config.job.engine_gpus, attention_groups(config.job.engine_args))
+
+
+def attention_groups(flags: Sequence[str]) -> int:
+    launch = in_full(Launch(source="job.engine_args", words=list(flags)))
+    return launch.number(*ATTENTION_GROUPS_FLAGS, default=1)
 
 
 def nodes_per_server(config: RunConfig, cluster: Cluster) -> int:

@@ -112,6 +112,7 @@ def plan_job(
     if placement.engine_nodes(run):
         through_plugin = checks.serves_through_plugin(run, site, plan)
         checks.check_engine_flags(run.job.engine_args, through_plugin, plan)
+        checks.check_server_layout(placement.server_layout(run), shapes)
         engine = emit("sglang", replace(request, plugin=through_plugin, bitwise=run.bitwise is True))
         implied = {name: value for name, value in engine.env.items() if name not in nccl}
         engine_env = nccl | _variables("engine", site.engine.env | run.job.engine_env, implied)

@@ -25,6 +25,7 @@ class Workload:
     tokens: int
     """Of one microbatch, before tensor and context ranks divide it."""
     recompute: bool
+    bitwise: bool = False
     adam: bool = True
     fused_adam: bool = False
     """TransformerEngine's. PyTorch's makes a float32 copy of one moment during its step."""
@@ -45,6 +46,17 @@ class Workload:
     sampled_tokens: int = 0
     """That a sampler on the same GPU keeps at once. With 0 there is none."""
     samples_while_training: bool = False
+
+
+@dataclass(frozen=True)
+class ServerLayout:
+    gpus: int = 1
+    attention_groups: int = 1
+    """Under data-parallel attention, each has its own sequences and its own copy of attention's weights."""
+
+    @property
+    def attention_gpus(self) -> int:
+        return max(self.gpus // self.attention_groups, 1)
 
 
 @dataclass(frozen=True)
@@ -101,7 +113,10 @@ class _Layer:
     packed_routed: int = 0
     """Bytes of the quantized copies that live through an update."""
     served: int = 0
-    """Bytes that an engine holds."""
+    served_attention: int = 0
+    """Bytes that an engine holds, and those of them that it splits by heads."""
+    row_parallel: int = 0
+    """Parameters of the dense linears whose inputs tensor parallelism splits."""
     saved: float = 0
     """Bytes that a token leaves for the backward pass."""
     passing: float = 0
@@ -117,14 +132,26 @@ class MemoryModel:
         self._packed_model = footprint(plan, shapes).packed_bytes
         # The inputs and outputs of a layer's two norms.
         self._layers = [_Layer(saved=8 * self._hidden) for _ in shapes.layer_names]
-        self._cache_per_token = cache_bytes(plan, shapes)
+        self._cache_per_token, self._table = cache_bytes(plan, shapes), self._vocabulary * self._hidden
+        self._cached_heads = (
+            1 if count("get('kv_lora_rank') or 0", least=0) else count("key_width // head_size")
+        )
+        self._latent_projections = 0
+        """Bytes of those that every GPU of an engine holds whole."""
         for linear in shapes.linears:
             if linear.layer is not None and not linear.mtp:
                 self._add(self._layers[linear.layer], linear, plan)
 
-    def engine_bytes(self, tokens: int) -> int:
-        """The packed weights, and the keys and values of this many tokens."""
-        return self._packed_model + tokens * self._cache_per_token
+    def engine_weights(self, server: ServerLayout) -> int:
+        """On each of its GPUs."""
+        # A group of attention's ranks has the embedding too.
+        of_a_group = sum(layer.served_attention for layer in self._layers) + 2 * self._table
+        shared_out = self._packed_model - of_a_group - self._latent_projections
+        return self._latent_projections + of_a_group // server.attention_gpus + shared_out // server.gpus
+
+    def engine_cache(self, server: ServerLayout, tokens: int) -> int:
+        """On each GPU that attends to these tokens. A head is never split, and a latent is one head."""
+        return tokens * self._cache_per_token // min(server.attention_gpus, self._cached_heads)
 
     def trainer(self, work: Workload) -> Memory:
         stages = enumerate(pairwise(_stage_edges(len(self._layers), work.parallel)))
@@ -134,13 +161,18 @@ class MemoryModel:
         precision, module = precision_of(plan, linear), str(linear.module)
         weights, activations = precision.numerics.weights, precision.numerics.activations
         packed = linear.copies * weights.nbytes(linear.rows, linear.columns) if weights else 0
-        layer.served += packed or 2 * linear.parameters
+        layer.served += (served := packed or 2 * linear.parameters)
+        if linear.name.endswith((".q_a_proj", ".kv_a_proj_with_mqa")):
+            self._latent_projections += served
+        elif module.startswith("attention."):
+            layer.served_attention += served
         if linear.routed:
             layer.routed += linear.parameters
             layer.packed_routed += packed
         else:
             layer.dense += linear.parameters
             layer.packed_dense += packed
+            layer.row_parallel += linear.parameters * module.endswith((".proj", ".fc2"))
         if module.endswith(".fc2"):
             # For the whole MLP: both inputs, which may be quantized, and the gate's and up's outputs.
             rows = self._chosen if linear.routed else 1
@@ -158,9 +190,8 @@ class MemoryModel:
     def _stage(self, work: Workload, stage: int, numbers: range) -> Memory:
         parallel, layers = work.parallel, [self._layers[number] for number in numbers]
         expert_ranks, is_last = parallel.expert * parallel.expert_tensor, stage == parallel.pipeline - 1
-        table = self._vocabulary * self._hidden
         tables = 1 if self._tied and parallel.pipeline == 1 else (stage == 0) + is_last
-        dense = (sum(layer.dense for layer in layers) + tables * table) / parallel.tensor
+        dense = (sum(layer.dense for layer in layers) + tables * self._table) / parallel.tensor
         routed = sum(layer.routed for layer in layers) / expert_ranks
         held = dense + routed
         if work.trainable_layers is not None:
@@ -172,7 +203,11 @@ class MemoryModel:
             optimized = (dense * parallel.tensor + routed * expert_ranks) * parallel.pipeline / work.ranks
 
         backward = self._backward(work, stage, numbers)
-        base = (sum(layer.served for layer in layers) + 2 * tables * table) * parallel.pipeline // work.ranks
+        base = (
+            (sum(layer.served for layer in layers) + 2 * tables * self._table)
+            * parallel.pipeline
+            // work.ranks
+        )
         cache = work.sampled_tokens * self._cache_per_token
         on_gpu = 0 if work.offloads_optimizer else optimized
         training = max(backward, 4 * on_gpu * (work.adam and not work.fused_adam))
@@ -206,20 +241,27 @@ class MemoryModel:
         )
         first = min(work.trainable_layers or [0])
         with_graph = [self._layers[number] for number in numbers if number >= first]
-        saved = sum(2 * self._hidden if work.recompute else layer.saved for layer in with_graph)
+
+        def for_backward(layer: _Layer) -> float:
+            """In bitwise mode, each microbatch gathers the row-parallel weights whole."""
+            return tokens * layer.saved + 2 * layer.row_parallel * (work.bitwise and parallel.tensor > 1)
+
+        saved = sum(
+            2 * self._hidden * tokens if work.recompute else for_backward(layer) for layer in with_graph
+        )
         in_flight: float = parallel.pipeline - stage
         if parallel.virtual_stages:
             in_flight = parallel.pipeline + (parallel.pipeline - 1 - 2 * stage) / parallel.virtual_stages
         # A layer's weight gradients exist in BF16 before they are added to the float32 ones.
         peak = max(
-            tokens * (layer.passing + layer.saved * work.recompute) + 2 * layer.routed / expert_ranks
+            tokens * layer.passing + for_backward(layer) * work.recompute + 2 * layer.routed / expert_ranks
             for layer in layers or [_Layer()]
         )
         if stage == parallel.pipeline - 1:
             logits = min(LOGITS_AT_ONCE, work.tokens * self._vocabulary / parallel.context)
-            head = 2 * self._vocabulary * self._hidden / parallel.tensor + _BYTES_FOR_A_LOGIT * logits
+            head = 2 * self._table / parallel.tensor + _BYTES_FOR_A_LOGIT * logits
             peak = max(peak, head + 12 * self._hidden * tokens * parallel.tensor)
-        return packed + tokens * saved * in_flight + peak
+        return packed + saved * in_flight + peak
 
 
 def _stage_edges(layers: int, parallel: Parallelism) -> list[int]:

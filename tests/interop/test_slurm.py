@@ -14,6 +14,7 @@ from megatron_nvfp4.sync import export_checkpoint
 from tests.interop import sglang_server
 from tests.interop.environments import HERE, ROOT
 from tests.interop.slurm_cluster import SlurmCluster, until
+from tests.interop.test_bitwise import DEEPSEEK
 from tests.launch import awkward
 from tests.support.entry_points import offer
 from tests.support.models import save_hugging_face_model
@@ -323,6 +324,23 @@ def test_a_server_spans_two_nodes_and_takes_turns_with_their_trainer(slurm, tmp_
     assert [(line["sync_check"], line["switch_seconds"] > 0) for line in job.metrics()] == [
         ("digest", True)
     ] * 2
+
+
+@pytest.mark.slow
+def test_a_server_with_data_parallel_attention_spans_two_nodes(slurm, tmp_path):
+    weights = save_hugging_face_model(tmp_path / "bf16", "deepseek_v3", vocab_size=259, **DEEPSEEK)
+    engine, flags = real_sglang(slurm, tmp_path)
+    del engine["env"]["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"]
+    spanning = {"engine_gpus": 2, "nodes_per_server": 2, "engine_args": [*flags, "--attn-dp-size", "2"]}
+    run = {
+        "model": str(weights),
+        "steps": 2,
+        "engine": {"kind": "sglang"},
+        "job": {"engine_nodes": 2, "doctor": False, **spanning},
+    }
+    job = launch(slurm, tmp_path / "out", run, {"engine": engine})
+    assert job.result()[0] == 0, job.log("engine")[-4000:] + job.log("trainer")[-4000:]
+    assert [(line["sync_check"], line["logprob_gap"]) for line in job.metrics()] == [("digest", 0.0)] * 2
 
 
 def test_two_trainer_nodes_sync_to_sglang_and_save_when_pre_empted(slurm, tmp_path, weights):

@@ -10,7 +10,8 @@ from megatron_nvfp4.cli import main
 from megatron_nvfp4.files.bundled import bundled_folder
 from megatron_nvfp4.launch import slurm_executor
 from megatron_nvfp4.launch.batch_script import batch_script
-from megatron_nvfp4.models.memory import COMMUNICATOR_BYTES
+from megatron_nvfp4.models import describe_model, plan_model
+from megatron_nvfp4.models.memory import COMMUNICATOR_BYTES, MemoryModel, ServerLayout
 from megatron_nvfp4.rl import register_reward
 
 QWEN = bundled_folder("configs") / "models" / "qwen3-30b-a3b.json"
@@ -129,6 +130,37 @@ def test_a_server_spans_as_many_nodes_as_have_its_gpus(plan):
     assert "--server-gpus 8" in engine and "--tp-size 16" in engine
     with pytest.raises(InputError, match=r"spans 2 nodes.*job\.engine_nodes \(3\)"):
         plan("job.engine_gpus=16", "job.engine_nodes=3")
+
+
+def test_a_gpu_of_a_server_holds_its_group_s_attention_and_a_whole_latent():
+    shapes = describe_model(QWEN.with_name("deepseek-v3.json"))
+    memory = MemoryModel(plan_model("bf16", shapes), shapes)
+    together, apart = ServerLayout(16), ServerLayout(16, 16)
+    assert memory.engine_cache(together, 1) == memory.engine_cache(apart, 1) == 61 * 2 * (512 + 64)
+    by_heads = 61 * (1536 * 128 * 192 + 512 * 128 * 256 + 128 * 128 * 7168) + 129280 * 7168
+    assert memory.engine_weights(apart) - memory.engine_weights(together) == 2 * by_heads * 15 // 16
+    memory = MemoryModel(plan_model("bf16", QWEN), describe_model(QWEN))
+    assert [memory.engine_cache(ServerLayout(gpus), 1) for gpus in (1, 4, 8)] == [98304, 24576, 24576]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["job.engine_gpus=8"], "--attn-dp-size is 16, which does not divide"),
+        (["job.engine_args=--attention-data-parallel-size=3"], "--attn-dp-size is 3, which does not divide"),
+        (["job.engine_args=--attn-dp many"], "Give a whole number"),
+        (["job.engine_gpus=256", "job.engine_nodes=32", "job.engine_args=[]"], "128 attention heads"),
+    ],
+)
+def test_a_server_whose_attention_does_not_divide_is_refused(plan, overrides, message):
+    with pytest.raises(InputError, match=message):
+        plan("cluster.gpu=h100", *overrides, base="deepseek-v3")
+
+
+def test_bitwise_mode_keeps_the_gathered_output_projections(plan):
+    kept = ("cluster.gpu=h100", "parallel.tensor=2", "recompute=false")
+    on, off = (plan(*kept, f"bitwise={mode}", ignore_memory=True).memory.working for mode in (True, False))
+    assert on - off == 48 * 2 * 4096 * 2048
 
 
 def test_what_only_this_process_knows_is_refused_here(plan, tmp_path):

@@ -18,7 +18,7 @@ SERVER = """
 import json, os, pathlib, sys, time
 flags = dict(word.split("=") for word in sys.argv if "=" in word)
 notes = pathlib.Path(__file__).parent
-(notes / f"{flags['--port']}.note").write_text(json.dumps([flags["--nccl-port"], os.get_exec_path()[0]]))
+(notes / f"{flags['--port']}.note").write_text(json.dumps([flags, os.get_exec_path()[0]]))
 while sum(note.stat().st_size > 0 for note in notes.glob("*.note")) < 4:
     time.sleep(0.01)
 """
@@ -52,11 +52,16 @@ def test_servers_get_ports_of_their_own_and_find_their_environment_s_programs(no
     (tmp_path / "server.py").write_text(SERVER)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setenv("PATH", "/usr/bin")
-    monkeypatch.setattr(ports, "_PORTS", range(31000, 31010))  # so that a careless draw would collide
+    monkeypatch.setattr(ports, "_PORTS", range(31000, 31085))  # so that a careless draw would collide
     with pytest.raises(RunError, match="server ended"):
-        node(sys.executable, "-m", "server").run()
-    meetings, folders = zip(*(json.loads(note.read_text()) for note in tmp_path.glob("*.note")), strict=True)
-    assert len(set(meetings)) == 4 and min(map(int, meetings)) > 31003
+        node(sys.executable, "-m", "server", "--attn-dp-size=2").run()
+    given, folders = zip(*(json.loads(note.read_text()) for note in tmp_path.glob("*.note")), strict=True)
+    used = []
+    for flags in given:
+        host, meeting = flags["--dist-init-addr"].split(":")
+        used += [int(flags["--port"]), int(flags["--nccl-port"]), *range(int(meeting), int(meeting) + 14)]
+        assert host == "127.0.0.1"
+    assert len(set(used)) == 4 * 16
     assert set(folders) == {str(Path(sys.executable).parent)}
 
 

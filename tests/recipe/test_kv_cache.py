@@ -6,7 +6,7 @@ from megatron_nvfp4 import InputError, load_recipe, register_rule
 from megatron_nvfp4.checkpoints.record import refuse_other_recipe, write_record
 from megatron_nvfp4.formats import MXFP8, NVFP4, CacheFormat
 from megatron_nvfp4.models import describe_model, plan_model
-from megatron_nvfp4.models.memory import MemoryModel
+from megatron_nvfp4.models.memory import MemoryModel, ServerLayout
 from megatron_nvfp4.models.planning import cache_bytes
 from megatron_nvfp4.recipe.loading import shipped_recipes
 from tests.support.models import config_of
@@ -46,7 +46,7 @@ def test_bytes_a_token():
     assert plan.cache_formats == dict.fromkeys(range(3), CacheFormat(MXFP8(), MXFP8()))
     assert (cache_bytes(None, SHAPES), cache_bytes(plan, SHAPES)) == (2 * 4 * 512, 2 * (3 * 272 + 512))
     memory = MemoryModel(plan, SHAPES)
-    assert memory.engine_bytes(10) - memory.engine_bytes(0) == 10 * cache_bytes(plan, SHAPES)
+    assert memory.engine_cache(ServerLayout(), 10) == 10 * cache_bytes(plan, SHAPES)
 
 
 def test_a_python_rule_is_spelled_out():

@@ -28,6 +28,7 @@ def workload_of(config: RunConfig, layers: int, ranks: int, engine_ranks: int = 
         ranks=ranks,
         tokens=max(length, min(budget, of_an_update * length)),
         recompute=config.recompute,
+        bitwise=config.bitwise is not False,
         adam=optimizer.name == "adam",
         distributed_optimizer=optimizer.is_distributed,
         offloads_optimizer=optimizer.offload,
