@@ -15,7 +15,8 @@ def extend(instance: Any, override: type) -> None:
 def _subclass(override: type, base: type) -> type:
     # Python takes a class's memory layout from its first base, and that must be the instance's.
     layout = type(base.__name__, (base,), {})
-    return type(f"Portable{base.__name__}", (layout, override, base), {})
+    # Megatron-Bridge tells how a weight is split by the name of its module's class.
+    return type(base.__name__, (layout, override, base), {})
 
 
 def extend_beneath(instance: Any, override: type, ancestor: type) -> None:
