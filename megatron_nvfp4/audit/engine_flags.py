@@ -35,7 +35,13 @@ _ALIASES = {
         "--attention-context-parallel-size": "--attn-cp-size",
         "--decode-context-parallel-size": "--dcp-size",
     },
-    "vllm": {"-pp": "--pipeline-parallel-size", "-dp": "--data-parallel-size", "-sc": "--speculative-config"},
+    "vllm": {
+        "-pp": "--pipeline-parallel-size",
+        "-dp": "--data-parallel-size",
+        "-sc": "--speculative-config",
+        "-dcp": "--decode-context-parallel-size",
+        "-pcp": "--prefill-context-parallel-size",
+    },
 }
 _MODULES = {"sglang.launch_server": "sglang", "vllm.entrypoints.openai.api_server": "vllm"}
 _DEEPEST = 8

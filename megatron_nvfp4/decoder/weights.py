@@ -84,8 +84,9 @@ def _heads(module: Any, backend: Backend) -> Heads:
 def _latent_heads(module: Any, backend: Backend) -> LatentHeads:
     query_up = _find(module, "q_b_proj")
     query = "q_proj" if query_up is None else "q_a_proj"
+    fused = "fused_qkv_a_proj" if hasattr(module, "fused_qkv_a_proj") else "fused_qkv_a_proj_with_mqa"
     return LatentHeads(
-        _joined(module, backend, "fused_qkv_a_proj_with_mqa", query, "kv_a_proj_with_mqa"),
+        _joined(module, backend, fused, query, "kv_a_proj_with_mqa"),
         _find(module, "q_a_layernorm"),
         None if query_up is None else backend.linear(query_up),
         module.kv_a_layernorm,

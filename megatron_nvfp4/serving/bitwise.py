@@ -28,11 +28,13 @@ from megatron_nvfp4.targets.limits import Setup, require_within_limits
 
 def replace_linears(model: nn.Module, replacement: Callable[[str, Any], nn.Module | None]) -> None:
     """Before any weight is loaded. `replacement` takes a module's path and the module."""
+    holders = list(model.named_modules(remove_duplicate=False))
     for path, old in list(model.named_modules()):
         if (new := replacement(path, old)) is not None:
             if isinstance(method := old.quant_method, LinearParts):
                 method.quant_config.packed.remove(method.linear)
-            model.set_submodule(path, new)
+            for place in (place for place, held in holders if held is old):
+                model.set_submodule(place, new)
 
 
 class EngineForward(ABC):

@@ -29,7 +29,7 @@ _logger = logging.getLogger(__name__)
 
 
 def engine_key(path: str) -> str:
-    return _WRAPPERS.sub("", path)
+    return _WRAPPERS.sub("", path).replace("fused_qkv_a_proj_with_mqa", "fused_qkv_a_proj")  # as in vLLM
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,9 @@ import os
 from collections.abc import Mapping
 
 from megatron_nvfp4.errors import InputError
+from megatron_nvfp4.models.shapes import ModelShapes
 from megatron_nvfp4.targets.limits import NO_PREFILL_GRAPHS, Engine, Setup, refusals, require_within_limits
 from megatron_nvfp4.targets.settings import BITWISE_VARIABLE, Request, Settings, is_switched_on
-
-VLLM_FLAGS = ("--attention-backend", "TRITON_ATTN", "-cc.mode=0", "-cc.cudagraph_mode=FULL_DECODE_ONLY")
 
 
 def bitwise_settings(target: str, request: Request) -> Settings:
@@ -18,9 +17,23 @@ def bitwise_settings(target: str, request: Request) -> Settings:
     if target == "megatron":
         return Settings(env={BITWISE_VARIABLE: "1"}, args=["--moe-token-dispatcher-type", "alltoall"])
     if target == "vllm":
-        return Settings(env={BITWISE_VARIABLE: "1"}, args=list(VLLM_FLAGS))
+        return Settings(env={BITWISE_VARIABLE: "1"}, args=vllm_flags(request.shapes))
     note = "These include bitwise mode's half for the engine. With --no-bitwise it keeps its own attention."
     return Settings(env={BITWISE_VARIABLE: "1"}, args=[NO_PREFILL_GRAPHS], notes=[note])
+
+
+def vllm_attention(shapes: ModelShapes) -> str:
+    """The back end whose description of a batch the mode reads."""
+    return "TRITON_MLA" if shapes.text_config.get("kv_lora_rank") else "TRITON_ATTN"
+
+
+def vllm_flags(shapes: ModelShapes) -> list[str]:
+    return [
+        "--attention-backend",
+        vllm_attention(shapes),
+        "-cc.mode=0",
+        "-cc.cudagraph_mode=FULL_DECODE_ONLY",
+    ]
 
 
 def is_bitwise_by_default(target: str, request: Request) -> bool:

@@ -19,7 +19,10 @@ BITWISE_FAMILIES = (
     *("qwen3_moe", "qwen2_moe", "granitemoe", "mixtral", "glm4_moe"),
     *("glm4_moe_lite", "deepseek_v2", "deepseek_v3", "kimi_k2"),
 )
-BITWISE_FAMILIES_IN_VLLM = ("qwen3_moe", "granitemoe", "mixtral", "glm4_moe")
+BITWISE_FAMILIES_IN_VLLM = (
+    *("qwen3_moe", "granitemoe", "mixtral", "glm4_moe"),
+    *("glm4_moe_lite", "deepseek_v2", "deepseek_v3", "kimi_k2"),
+)
 CACHE_FAMILIES = ("qwen3_moe", "qwen2_moe", "granitemoe", "mixtral", "glm4_moe")
 WIDEST_CACHED_HEAD = 128
 NO_PREFILL_GRAPHS = "--disable-prefill-cuda-graph"
@@ -157,9 +160,9 @@ def _family_outside_vllm(setup: Any) -> str | None:
     return family if setup.engine.kind == "vllm" and only_elsewhere else None
 
 
-def _split_by(flag: str, *harmless: str) -> Limit:
+def _split_by(flag: str, *harmless: str, kind: str = "sglang") -> Limit:
     what = f"{flag}, which shares a layer out in a way of its own"
-    return _bitwise(f"sglang {flag}", _sets("sglang", flag, *harmless), what, "Leave that flag out", "engine")
+    return _bitwise(f"{kind} {flag}", _sets(kind, flag, *harmless), what, "Leave that flag out", "engine")
 
 
 def _recipe_with_batch_scales(setup: Any) -> str | None:
@@ -254,6 +257,8 @@ BITWISE_LIMITS = (
         "Use expert parallelism",
     ),
     _bitwise("vllm", _family_outside_vllm, "the family {} in vLLM", "Use SGLang", "engine", "shapes"),
+    _split_by("--decode-context-parallel-size", "1", kind="vllm"),
+    _split_by("--prefill-context-parallel-size", "1", kind="vllm"),
     _split_by("--attn-cp-size", "1"),
     _split_by("--dcp-size", "1"),
     _split_by("--dwdp-size", "1"),

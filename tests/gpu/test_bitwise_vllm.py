@@ -9,7 +9,7 @@ from megatron_nvfp4.sync import export_checkpoint
 from megatron_nvfp4.targets.emit import emit
 from megatron_nvfp4.targets.settings import Request
 from tests.gpu.jobs import Process, Training, places
-from tests.gpu.test_bitwise import HEADS, RECIPE, assert_exact, run_config, save_model
+from tests.gpu.test_bitwise import HEADS, LATENT, RECIPE, assert_exact, run_config, save_model
 from tests.gpu.test_vllm import VLLM
 from tests.interop.sglang_server import free_port
 from tests.support.waiting import wait_until
@@ -17,8 +17,11 @@ from tests.support.waiting import wait_until
 pytestmark = pytest.mark.gpu
 
 
-def test_no_token_differs(tmp_path):
-    model, port, [place] = save_model(tmp_path / "model", "qwen3_moe", HEADS), free_port(), places("cuda", 1)
+@pytest.mark.parametrize(
+    ("family", "sizes"), [("qwen3_moe", HEADS), ("deepseek_v3", LATENT)], ids=["qwen", "deepseek"]
+)
+def test_no_token_differs(tmp_path, family, sizes):
+    model, port, [place] = save_model(tmp_path / "model", family, sizes), free_port(), places("cuda", 1)
     plan = export_checkpoint(model, tmp_path / "export", RECIPE)
     settings = emit("vllm", Request(plan=plan, shapes=describe_model(model), plugin=True, bitwise=True))
     command = shlex.split(VLLM)

@@ -15,21 +15,25 @@ from megatron_nvfp4.targets.emit import emit
 from megatron_nvfp4.targets.limits import BITWISE_FAMILIES_IN_VLLM
 from megatron_nvfp4.targets.settings import Request
 from tests.interop.environments import HERE, readers_python, variables
-from tests.support.models import layout, megatron_model, save_hugging_face_model
+from tests.support.models import FAMILIES, layout, megatron_model, save_hugging_face_model
 
 pytestmark = [pytest.mark.interop, pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64}  # the only size that vLLM takes on a CPU
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
 @torch.no_grad()
 def test_prefills_and_decoding_give_the_trainer_s_logits(tmp_path, ranks):
     tokens, models, expected = torch.randint(131, (2, 40), generator=torch.Generator().manual_seed(0)), {}, {}
-    for family in BITWISE_FAMILIES_IN_VLLM:
-        weights, export = save_hugging_face_model(tmp_path / family, family), tmp_path / f"{family}-export"
+    for family in (family for family in BITWISE_FAMILIES_IN_VLLM if family in FAMILIES):
+        is_latent = "kv_lora_rank" in FAMILIES[family]
+        weights = save_hugging_face_model(tmp_path / family, family, **LATENT if is_latent else {})
+        export = tmp_path / f"{family}-export"
         options = {"plugin": True, "bitwise": True, "engine_gpus": ranks}
         plan = export_checkpoint(weights, export, "nvfp4-rl")
         settings = emit("vllm", Request(plan=plan, shapes=describe_model(weights), **options))
         models[family] = ["--model", str(export), "--skip-tokenizer-init", *settings.args]
+        models[family] += ["--attention-backend", "CPU_MLA"] * is_latent
         with layout():
             [model] = megatron_model(read_model_config(weights), weights=weights)
             apply_recipe(model, "nvfp4-rl", bitwise=True, quiet=True)

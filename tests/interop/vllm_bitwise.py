@@ -15,8 +15,11 @@ from vllm.config import set_current_vllm_config
 from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
 from vllm.engine.arg_utils import EngineArgs
 from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.attention.mla_attention import MLACommonMetadataBuilder
 from vllm.model_executor.model_loader import get_model
 from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.v1.attention.backend import CommonAttentionMetadata
+from vllm.v1.kv_cache_interface import MLAAttentionSpec
 
 BLOCK = 16
 TABLE = torch.tensor([[5, 2, 6], [3, 1, 4]], dtype=torch.int32)
@@ -26,25 +29,31 @@ ENDS = [(20, 3), (37, 4), (38, 38), (39, 39), (40, 40)]
 
 @torch.no_grad()
 def logits_of(model, config, tokens, heads_first):
-    layers, known, outputs = [layer.self_attn.attn for layer in model.model.layers], (0, 0), ([], [])
+    layers, known, outputs = list(config.compilation_config.static_forward_context.values()), (0, 0), ([], [])
+    layers = [layer for layer in layers if hasattr(layer, "get_attn_backend")]
+    names, is_latent = [one.layer_name for one in layers], config.model_config.use_mla
     for layer in layers:
         shape = (layer.num_kv_heads, BLOCK) if heads_first else (BLOCK, layer.num_kv_heads)
-        cache = torch.full((7, *shape, 2 * layer.head_size), torch.nan, dtype=torch.bfloat16)
-        layer.kv_cache = cache if heads_first else cache.transpose(1, 2)
+        cache = torch.full((7, *shape, layer.head_size * (2 - is_latent)), torch.nan, dtype=torch.bfloat16)
+        layer.bind_kv_cache(cache if heads_first else cache.transpose(1, 2))
     for ends in ENDS:
         parts = list(map(torch.arange, known, ends))
         sizes, positions = list(map(len, parts)), torch.cat(parts)
         owners = torch.arange(2).repeat_interleave(torch.tensor(sizes))
+        starts, lengths = torch.tensor([0, *sizes]).cumsum(0).int(), torch.tensor(ends).int()
+        slots = TABLE[owners, positions // BLOCK] * BLOCK + positions % BLOCK
         batch = SimpleNamespace(
-            query_start_loc=torch.tensor([0, *sizes]).cumsum(0).int(),
-            seq_lens=torch.tensor(ends).int(),
-            block_table=TABLE,
-            max_query_len=max(sizes),
+            query_start_loc=starts, seq_lens=lengths, block_table=TABLE, max_query_len=max(sizes)
         )
-        names, slots = (
-            [one.layer_name for one in layers],
-            TABLE[owners, positions // BLOCK] * BLOCK + positions % BLOCK,
-        )
+        if is_latent:
+            common = CommonAttentionMetadata(
+                starts, starts, lengths, 2, len(slots), max(sizes), max(ends), TABLE, slots,
+                seq_lens_cpu_upper_bound=lengths,
+            )  # fmt: skip
+            spec = MLAAttentionSpec(
+                block_size=BLOCK, num_kv_heads=1, head_size=layers[0].head_size, dtype=torch.bfloat16
+            )
+            batch = MLACommonMetadataBuilder(spec, names, config, torch.device("cpu")).build(0, common)
         with set_forward_context(
             dict.fromkeys(names, batch), config, slot_mapping=dict.fromkeys(names, slots)
         ):
@@ -66,8 +75,8 @@ for index, (name, flags) in enumerate(request["models"].items()):
         ranks = config.parallel_config.tensor_parallel_size
         init_distributed_environment(ranks, rank, f"file://{folder}/store", rank, "gloo")
         ensure_model_parallel_initialized(ranks, 1)
-        found[name] = logits_of(
-            get_model(vllm_config=config), config, torch.tensor(request["tokens"]), index % 2
-        )
+        model = get_model(vllm_config=config)
+        found[name] = logits_of(model, config, torch.tensor(request["tokens"]), index % 2)
+        assert not model.megatron_nvfp4.parameter_map.problems, model.megatron_nvfp4.parameter_map.problems
 if rank == 0:
     save_file(found, folder / "logits.safetensors")

@@ -93,7 +93,9 @@ EXAMPLES = {
     "bitwise batch scales": bitwise(recipe="nvfp4-rl-no-per-token"),
     "bitwise te": bitwise(backend="te"),
     "bitwise expert tensor": bitwise(parallel={"expert_tensor": 2}),
-    "bitwise vllm": bitwise(family="deepseek_v3", engine="vllm"),
+    "bitwise vllm": bitwise(family="qwen2_moe", engine="vllm"),
+    "bitwise vllm --decode-context-parallel-size": bitwise(engine="vllm", flags="-dcp 2"),
+    "bitwise vllm --prefill-context-parallel-size": bitwise(engine="vllm", flags="-pcp 2"),
     **{
         f"bitwise sglang {line.split()[0]}": bitwise(flags=line)
         for line in (

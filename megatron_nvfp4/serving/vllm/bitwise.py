@@ -19,13 +19,13 @@ from megatron_nvfp4.numerics.bitwise.attention import Sequences, spans_of
 from megatron_nvfp4.numerics.bitwise.logprobs import log_softmax
 from megatron_nvfp4.packing.modules import PackedExperts
 from megatron_nvfp4.serving.bitwise import EngineForward, replace_linears
-from megatron_nvfp4.targets.bitwise import VLLM_FLAGS
+from megatron_nvfp4.targets.bitwise import vllm_attention, vllm_flags
 from megatron_nvfp4.targets.settings import BITWISE_VARIABLE
 
 
 def install(model: Any, shapes: ModelShapes, config: Any) -> None:
     """Before any weight is loaded."""
-    _require_our_flags(config)
+    _require_our_flags(config, shapes)
     replace_linears(model, _split_by_outputs)
     forward = VllmForward(
         model.model, shapes, config.model_config.hf_overrides or {}, get_tp_group().world_size
@@ -36,19 +36,19 @@ def install(model: Any, shapes: ModelShapes, config: Any) -> None:
     _report_our_logprobs()
 
 
-def _require_our_flags(config: Any) -> None:
+def _require_our_flags(config: Any, shapes: ModelShapes) -> None:
     compilation, backend = config.compilation_config, config.attention_config.backend
     graphs = CUDAGraphMode.NONE, CUDAGraphMode.FULL_DECODE_ONLY
-    reads_its_batches = (
-        config.device_config.device_type == "cpu" or getattr(backend, "name", "") == "TRITON_ATTN"
-    )
+    reads_its_batches = config.device_config.device_type == "cpu" or getattr(
+        backend, "name", ""
+    ) == vllm_attention(shapes)
     if (
         compilation.mode != CompilationMode.NONE
         or compilation.cudagraph_mode not in graphs
         or not reads_its_batches
     ):
         raise InputError(
-            f"Bitwise mode needs {' '.join(VLLM_FLAGS)}. Add those, or unset {BITWISE_VARIABLE}."
+            f"Bitwise mode needs {' '.join(vllm_flags(shapes))}. Add those, or unset {BITWISE_VARIABLE}."
         )
 
 
@@ -67,15 +67,20 @@ class VllmForward(EngineForward):
         self, input_ids: Tensor, positions: Tensor, _: Any = None, inputs_embeds: Tensor | None = None
     ) -> Tensor:
         x = self.body.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
-        context, first = get_forward_context(), self.body.layers[0].self_attn.attn
+        context, first = get_forward_context(), self._attention(0)
         if context.attn_metadata is None:  # vLLM measures its memory before there is a cache
             return self.decoder.hidden_states(x, None)
-        described, stored = context.attn_metadata[first.layer_name], first.kv_cache
+        described, stored = context.attn_metadata[first.layer_name], self._stored(0)
         (block_step, token_step), block_size = _steps(stored), stored.shape[2]
         within = torch.arange(block_size, dtype=torch.int32, device=x.device) * token_step
-        slots = (described.block_table[:, :, None] * block_step + within).flatten(1)
-        starts, owners = described.query_start_loc, torch.arange(len(described.seq_lens), device=x.device)
-        spans = spans_of(starts[:-1], starts.diff(), owners, described.seq_lens)
+        starts = described.query_start_loc
+        if hasattr(described, "seq_lens"):
+            table, lengths = described.block_table, described.seq_lens
+        else:  # latent attention describes its decoding sequences apart, and gives no lengths for the others
+            table = torch.cat([part.block_table for part in (described.decode, described.prefill) if part])
+            lengths = (positions[starts[1:] - 1] + 1) * (starts.diff() > 0)
+        slots = (table[:, :, None] * block_step + within).flatten(1)
+        spans = spans_of(starts[:-1], starts.diff(), torch.arange(len(lengths), device=x.device), lengths)
         # Rows that only fill a graph have no slot. Theirs go to the first block, which no sequence has.
         new = context.slot_mapping[first.layer_name][: len(x)].clamp(min=0)
         store = partial(self._cache, new // block_size, new % block_size)
@@ -96,11 +101,20 @@ class VllmForward(EngineForward):
             capture(chosen)
 
     def _cache(self, blocks: Tensor, tokens: Tensor, layer: int, /, *new: Tensor) -> tuple[Tensor, ...]:
-        stored = self.body.layers[layer].self_attn.attn.kv_cache
+        stored = self._stored(layer)
         stored[blocks, :, tokens] = torch.cat(new, 2)
         (count, heads, size, width), (block_step, token_step) = stored.shape, _steps(stored)
         lines = (count - 1) * block_step + (size - 1) * token_step + 1
-        return stored.as_strided((lines, heads, width), (width, stored.stride(1), 1)).chunk(2, 2)
+        return stored.as_strided((lines, heads, width), (width, stored.stride(1), 1)).chunk(len(new), 2)
+
+    def _attention(self, layer: int) -> Any:
+        heads = self.body.layers[layer].self_attn
+        return heads.mla_attn.mla_attn if hasattr(heads, "mla_attn") else heads.attn
+
+    def _stored(self, layer: int) -> Tensor:
+        """A latent counts as one head."""
+        cache = self._attention(layer).kv_cache
+        return cache[:, None] if cache.ndim == 3 else cache
 
 
 def _steps(stored: Tensor) -> tuple[int, int]:

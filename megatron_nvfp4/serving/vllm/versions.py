@@ -28,6 +28,8 @@ def engine_of(config: Any) -> Engine:
     flags = {
         "--pipeline-parallel-size": parallel.pipeline_parallel_size,
         "--data-parallel-size": parallel.data_parallel_size,
+        "--decode-context-parallel-size": parallel.decode_context_parallel_size,
+        "--prefill-context-parallel-size": parallel.prefill_context_parallel_size,
         "--enable-eplb": parallel.enable_eplb,
         "--expert-placement-strategy": parallel.expert_placement_strategy,
         "--enable-lora": config.lora_config is not None,
