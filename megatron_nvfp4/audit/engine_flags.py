@@ -32,6 +32,7 @@ _ALIASES = {
     "sglang": {
         "--pipeline-parallel-size": "--pp-size",
         "--moe-data-parallel-size": "--moe-dp-size",
+        "--attention-data-parallel-size": "--attn-dp-size",
         "--attention-context-parallel-size": "--attn-cp-size",
         "--decode-context-parallel-size": "--dcp-size",
     },

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from megatron_nvfp4.formats import CacheFormat
@@ -11,7 +12,7 @@ from megatron_nvfp4.numerics.bitwise import operators
 from megatron_nvfp4.numerics.bitwise.attention import Sequences, attend, attend_packed
 from megatron_nvfp4.numerics.bitwise.autograd import with_gradient_of
 from megatron_nvfp4.numerics.bitwise.rotary import Rotary, rotate
-from megatron_nvfp4.numerics.cache_rows import pack, padded, rounded, spread
+from megatron_nvfp4.numerics.cache_rows import in_place_of, pack, padded, spread, unpack
 
 
 class Cache(Protocol):
@@ -62,13 +63,13 @@ def cache_and_attend(
         keys, values = batch.cache(layer, key, value)
         return attend(query, keys, values, sequences, scale)
     query, key, value, scale = spread(query), spread(key), padded(value), scale / fmt.padded(width)
-    if (whole := sequences.whole) is None:
-        (rows,) = batch.cache(layer, pack(key, value, fmt))
+    (rows,) = batch.cache(layer, pack(query, key, value, fmt))
+    if (whole := sequences.whole) is None or not torch.is_grad_enabled():
         return attend_packed(query, rows, fmt, sequences, scale)[..., :width]
     # A trainer's cache only gathers other ranks' tokens, and must carry their gradients back.
     return with_gradient_of(
-        lambda q, k, v: whole.attend(q, rounded(k, fmt.keys), rounded(v, fmt.values), scale),
-        lambda q, k, v: attend_packed(q, pack(k, v, fmt), fmt, sequences, scale),
+        lambda q, *exact: whole.attend(q, *map(in_place_of, exact, unpack(rows, width, fmt)), scale=scale),
+        lambda q, *_: attend_packed(q, rows, fmt, sequences, scale),
         query,
         *batch.cache(layer, key, value),
     )[..., :width]

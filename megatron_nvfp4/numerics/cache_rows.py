@@ -2,16 +2,22 @@
 
 A few channels of a key are far larger than the others. A Hadamard rotation spreads them over all channels
 before rounding. Queries get the same rotation, which leaves their products with the keys as they were.
+
+Rounding still harms keys most, and only through those products. A head's queries resemble each other, so a
+key is steered: rounded so that its own token's queries see almost no error. Later ones then see less too.
 """
 
+from dataclasses import replace
 from functools import cache
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.formats import CacheFields, CacheFormat, Format
-from megatron_nvfp4.numerics.bitwise import dense
+from megatron_nvfp4.numerics.bitwise import dense, operators
+from megatron_nvfp4.numerics.operators import format_key
 from megatron_nvfp4.numerics.quantizer import QuantizedTensor, quantize
 
 
@@ -25,9 +31,14 @@ def padded(value: Tensor) -> Tensor:
     return pad(value, (0, missing)) if missing else value
 
 
-def pack(key: Tensor, value: Tensor, fmt: CacheFormat) -> Tensor:
-    """uint8 [tokens, heads, bytes], from `spread` keys and `padded` values. A row depends on no other."""
-    pairs = zip(_fields(key, fmt.keys), _fields(value, fmt.values), strict=True)
+@torch.no_grad()
+def pack(query: Tensor, key: Tensor, value: Tensor, fmt: CacheFormat) -> Tensor:
+    """uint8 [tokens, heads, bytes], from `spread` queries and keys, and `padded` values.
+
+    A row depends on its own token alone. `query` must have every head that shares a key.
+    """
+    keys = _fields(key if fmt.keys is None else _steered(query, key, fmt.keys))
+    pairs = zip(keys, _fields(value if fmt.values is None else quantize(value, fmt.values)), strict=True)
     fields = [field for pair in pairs for field in pair if field is not None]
     if filler := fmt.row_bytes(key.shape[-1]) - sum(field.shape[-1] for field in fields):
         fields.append(fields[0].new_zeros(*key.shape[:-1], filler))
@@ -40,30 +51,42 @@ def unpack(rows: Tensor, width: int, fmt: CacheFormat) -> tuple[Tensor, Tensor]:
     return _widened(rows, key, fmt.keys), _widened(rows, value, fmt.values)
 
 
-def rounded(x: Tensor, fmt: Format | None) -> Tensor:
-    """What `unpack` would give for it. The gradient passes straight through."""
-    return x if fmt is None else _in_place_of(x, quantize(x, fmt).dequantize(x.dtype))
+def as_cached(query: Tensor, key: Tensor, value: Tensor, fmt: CacheFormat) -> tuple[Tensor, Tensor]:
+    """For an attention that knows no such cache: what it would give back, with the keys' rotation undone.
 
-
-def as_cached(key: Tensor, value: Tensor, fmt: CacheFormat) -> tuple[Tensor, Tensor]:
-    """For an attention that knows no such cache: both `rounded`, with the keys' rotation undone."""
+    Tensors are [..., heads, width].
+    """
     with torch.no_grad():
         rotation = _hadamard(key.shape[-1], key.device).float()
-        keys = rounded(spread(key.bfloat16()).float(), fmt.keys) @ (rotation / len(rotation))
-        values = rounded(padded(value.bfloat16()), fmt.values)[..., : value.shape[-1]]
-    return _in_place_of(key, keys), _in_place_of(value, values)
+        keys, values = spread(key.bfloat16()), padded(value.bfloat16())
+        if fmt.keys:
+            keys = _steered(spread(query.bfloat16()), keys, fmt.keys).dequantize(torch.float32)
+        if fmt.values:
+            values = quantize(values, fmt.values).dequantize()
+        keys = keys.float() @ (rotation / len(rotation))
+    return in_place_of(key, keys), in_place_of(value, values[..., : value.shape[-1]])
 
 
-def _in_place_of(x: Tensor, other: Tensor) -> Tensor:
-    return other.to(x.dtype) + (x - x.detach())
+def in_place_of(x: Tensor, rounded: Tensor) -> Tensor:
+    """The gradient passes straight through to `x`."""
+    return rounded.to(x.dtype) + (x - x.detach())
 
 
-def _fields(x: Tensor, fmt: Format | None) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    if fmt is None:
-        return x.detach().contiguous().view(torch.uint8), None, None
-    packed = quantize(x, fmt)
-    amax = None if packed.amax is None else packed.amax.view(*x.shape[:-1], 1).view(torch.uint8)
-    return packed.codes, amax, packed.scales
+def _steered(query: Tensor, key: Tensor, fmt: Format) -> QuantizedTensor:
+    (*tokens, heads, width), nearest = key.shape, quantize(key, fmt)
+    if query.shape[-2] % heads or (*query.shape[:-2], query.shape[-1]) != (*tokens, width):
+        raise InputError(f"Queries {tuple(query.shape)} are not those of the keys {tuple(key.shape)}.")
+    rows = (part.flatten(0, -2) for part in (key, nearest.codes, nearest.scales))
+    queries = query.reshape(-1, query.shape[-2] // heads, width)
+    codes = operators.steer(queries, *rows, nearest.amax, format_key(fmt))
+    return replace(nearest, codes=codes.view_as(nearest.codes))
+
+
+def _fields(x: Tensor | QuantizedTensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    if isinstance(x, Tensor):
+        return x.contiguous().view(torch.uint8), None, None
+    amax = None if x.amax is None else x.amax.view(*x.shape[:-1], 1).view(torch.uint8)
+    return x.codes, amax, x.scales
 
 
 def _widened(rows: Tensor, fields: CacheFields, fmt: Format | None) -> Tensor:

@@ -115,6 +115,17 @@ def _wide_heads(setup: Any) -> int | None:
     return width if width > WIDEST_CACHED_HEAD else None
 
 
+def _copied_key_heads(setup: Any) -> int | None:
+    """A key is steered by all of its queries, so no rank may hold only some of them."""
+    if setup.shapes.model_type not in CACHE_FAMILIES:
+        return None
+    heads, ranks = setup.shapes.formulas().count("key_width // head_size"), setup.trainer.tensor
+    if setup.engine:
+        groups = str(setup.engine.flags.get("--attn-dp-size"))
+        ranks = max(ranks, setup.engine.gpus // (max(int(groups), 1) if groups.isdecimal() else 1))
+    return heads if ranks > heads and any(fmt.keys for fmt in setup.plan.cache_formats.values()) else None
+
+
 def _has_other_experts(setup: Any) -> bool:
     routed = [linear for linear in setup.shapes.linears if linear.routed]
     fc1_parts = {linear.name.rpartition(".")[2] for linear in routed if linear.module == "routed_experts.fc1"}
@@ -300,6 +311,13 @@ CACHE_LIMITS = (
         lambda s: not s.bitwise and _untrained_setting(s),  # that mode has its own row
         "a model's config with {}",
         "Use a model without it",
+        "shapes",
+    ),
+    _cache(
+        "copied heads",
+        _copied_key_heads,
+        "more tensor-parallel ranks than the model's {} key-value heads",
+        "Use fewer, or SGLang's --attn-dp-size",
         "shapes",
     ),
     _cache("other tool", lambda s: s.other_tool, "{}", "Use this package's trainer and its SGLang plugin"),

@@ -23,6 +23,7 @@ LATENT |= {"rope_parameters": LONG_YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}
 CASES = {
     "deepseek": ("deepseek_v3", LATENT, 4, {"tensor": 2, "context": 2, "expert": 4}, []),
     "glm": ("glm4_moe", HEADS, 2, {"context": 2}, ["--attn-dp-size=2"]),
+    "cache": ("qwen3_moe", HEADS, 2, {"context": 2}, []),
 }
 
 
@@ -55,10 +56,11 @@ def assert_exact(steps):
 @pytest.mark.parametrize("case", CASES)
 def test_no_token_differs(device, has_te, tmp_path, case):
     family, sizes, trainers, parallel, flags = CASES[case]
-    export_checkpoint(model := save_model(tmp_path / "model", family, sizes), tmp_path / "export", RECIPE)
+    recipe = "nvfp4-rl-kv4" if case == "cache" else RECIPE
+    export_checkpoint(model := save_model(tmp_path / "model", family, sizes), tmp_path / "export", recipe)
     ranks = places(device, trainers + 2)
-    with start_server(device, ranks[trainers:], tmp_path / "export", RECIPE, *flags, bitwise=True) as server:
-        config = run_config(device, model, server.url, "sglang") | {"parallel": parallel}
+    with start_server(device, ranks[trainers:], tmp_path / "export", recipe, *flags, bitwise=True) as server:
+        config = run_config(device, model, server.url, "sglang") | {"recipe": recipe, "parallel": parallel}
         with Training(ranks[:trainers], config, tmp_path / "run") as training:
             server.wait()
             assert_exact(training.metrics())

@@ -7,9 +7,10 @@ from torch.nn.functional import scaled_dot_product_attention
 from megatron_nvfp4 import InputError
 from megatron_nvfp4.decoder.attention import Batch, cache_and_attend
 from megatron_nvfp4.formats import CacheFormat
-from megatron_nvfp4.numerics import MXFP8, NVFP4, reference
+from megatron_nvfp4.numerics import MXFP8, NVFP4, quantize, reference
 from megatron_nvfp4.numerics.bitwise.attention import Sequences, WholeSequences, attend_packed
 from megatron_nvfp4.numerics.cache_rows import as_cached, pack, padded, spread, unpack
+from megatron_nvfp4.numerics.kernels.cpu.steering import steer
 
 FOUR, EIGHT = NVFP4(scaling="per_token", four_over_six="mse", e4m3_max=256), MXFP8()
 FORMATS = {
@@ -31,25 +32,58 @@ def error(found, expected):
 
 def test_a_row_has_the_stated_bytes(device):
     key, value = normal(device, 2, 5, 3, 128)
+    query = torch.zeros_like(key)  # which steers no code
     codes8, scales8 = reference.quantize_mxfp8(key.cpu().view(15, 128))
     amax = value.cpu().view(15, 128).float().abs().amax(1)
     codes4, scales4 = reference.quantize_nvfp4(value.cpu().view(15, 128), amax, FOUR)
     expected = torch.cat([codes8, codes4, amax[:, None].view(torch.uint8), scales8, scales4], 1)
-    assert pack(key, value, FORMATS["k8v4"]).cpu().equal(expected.view(5, 3, 208))
+    assert pack(query, key, value, FORMATS["k8v4"]).cpu().equal(expected.view(5, 3, 208))
     assert [fmt.row_bytes(128) for fmt in FORMATS.values()] == [208, 160, 272, 336, 400]
 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_row_depends_on_no_other_and_holds_what_the_trainer_sees(name, device):
-    fmt, (key, value) = FORMATS[name], normal(device, 2, 9, 2, 24)
+    fmt, (query, key, value) = FORMATS[name], normal(device, 3, 9, 2, 24)
     key[5:], value[5:] = key[5:] * 1000, value[5:] / 1000
-    rows = pack(spread(key), padded(value), fmt)
-    assert rows[:5].equal(pack(spread(key[:5]), padded(value[:5]), fmt))
-    (keys, values), seen = unpack(rows, 24, fmt), as_cached(key, value, fmt)
+    rows = pack(spread(query), spread(key), padded(value), fmt)
+    assert rows[:5].equal(pack(spread(query[:5]), spread(key[:5]), padded(value[:5]), fmt))
+    (keys, values), seen = unpack(rows, 24, fmt), as_cached(query, key, value, fmt)
     assert values[..., :24].equal(seen[1]) and error(seen[0], key) < 0.12
     query = normal(device, 9, 2, 24)
     scores = (spread(query).float() * keys.float()).sum(2) / 32
     assert error(scores, (query.float() * seen[0].float()).sum(2)) < 0.02
+
+
+@pytest.mark.parametrize("name", ["k4v4", "k8v8"])
+@pytest.mark.parametrize(("sharing", "width", "most_left"), [(2, 64, 0.06), (8, 128, 0.15)])
+def test_a_keys_own_queries_see_little_of_its_error(name, sharing, width, most_left, device):
+    fmt, query, key = FORMATS[name], normal(device, 16, 2 * sharing, width), normal(device, 16, 2, width)
+    steered, nearest = unpack(pack(query, key, key, fmt), width, fmt)
+    errors = [found.float() - key.float() for found in (steered, nearest)]
+    seen = [(query.float().unflatten(1, (2, -1)) @ one[..., None]).square().sum() for one in errors]
+    assert seen[0] < most_left * seen[1]
+    assert errors[0].square().sum() < 1.1 * errors[1].square().sum()
+    assert (steered != nearest).sum(2).max() <= 8
+
+
+@pytest.mark.parametrize("name", ["k4v4", "k8v8"])
+@pytest.mark.parametrize(("sharing", "width"), [(1, 32), (3, 64), (8, 128)])
+def test_every_device_steers_alike(name, sharing, width, device):
+    fmt, query, key = FORMATS[name], normal("cpu", 16, sharing, width), normal("cpu", 16, 1, width)
+    key[0], key[1], query[2], key[3, 0, 3], query[4, 0, 4] = 0, 0.3, 0, 500, 500
+    query[5], key[5, 0, 1:] = 1, key[5, 0, 0] / 3.3  # moves that gain equally
+    key[6, 0, 6], query[7, 0, 7], key[8], query[9] = torch.nan, torch.nan, key[8] * 1e-30, query[9] * 1e30
+    nearest = quantize(key[:, 0], fmt.keys)
+    expected = steer(query, key[:, 0], nearest.codes, nearest.scales, nearest.amax, fmt.keys)
+    rows = pack(query.to(device), key.to(device), key.to(device), fmt).cpu()
+    assert rows[:, 0, fmt.fields(width)[0].codes].equal(expected)
+    assert expected[[0, 2, 6, 7]].equal(nearest.codes[[0, 2, 6, 7]]) and not expected.equal(nearest.codes)
+    assert unpack(rows.to(device), width, fmt)[0][6].isnan().any()
+
+
+def test_queries_of_other_tokens_are_refused():
+    with pytest.raises(InputError, match="are not those of the keys"):
+        pack(normal("cpu", 3, 2, 64), *normal("cpu", 2, 4, 1, 64), FORMATS["k4v4"])
 
 
 def test_the_rotation_is_sylvesters(device):
@@ -76,7 +110,7 @@ def test_training_prefill_and_decoding_give_the_same_bits(name, width, length, d
         result = scaled_dot_product_attention(*heads_first, is_causal=True, scale=scale, enable_gqa=True)
         return result[0].transpose(0, 1)
 
-    expected = ordinary(inputs[0], *as_cached(*inputs[1:], fmt))
+    expected = ordinary(inputs[0], *as_cached(*inputs, fmt))
     assert error(out, expected) < 0.008 < 0.02 < error(out, ordinary(*inputs))
     slope = normal(device, *out.shape)
     gradients = (torch.autograd.grad(result, inputs, slope.to(result)) for result in (out, expected))
@@ -102,5 +136,5 @@ def test_rows_of_another_format_are_refused():
     x = normal("cpu", 4, 1, 64)
     with pytest.raises(InputError, match="do not fit a cache"):
         attend_packed(
-            x, pack(x, x, FORMATS["k4v4"]), FORMATS["k8v4"], WholeSequences((4,)).sequences("cpu"), 1
+            x, pack(x, x, x, FORMATS["k4v4"]), FORMATS["k8v4"], WholeSequences((4,)).sequences("cpu"), 1
         )

@@ -13,6 +13,7 @@ import torch
 from megatron_nvfp4.numerics import MXFP8, operators, quantize, token_logprobs
 from megatron_nvfp4.numerics.bitwise import attention, dense, rotary, router
 from megatron_nvfp4.numerics.bitwise import operators as bitwise
+from megatron_nvfp4.numerics.cache_rows import pack
 from megatron_nvfp4.numerics.experts import expert_block, weighted_swiglu
 from megatron_nvfp4.numerics.linear import grouped_linear
 from megatron_nvfp4.numerics.quantizer import row_amax
@@ -31,7 +32,7 @@ KERNELS = HERE.parents[1] / "megatron_nvfp4/numerics/kernels/gpu"
 BITWISE = {
     KERNELS / f"{name}.py" for name in ("attention", "dense_product", "log_softmax", "router", "rowwise")
 }
-PACKED = {KERNELS / "packed_attention.py"}
+PACKED = {KERNELS / "packed_attention.py", KERNELS / "steering.py"}
 # Bytes of shared memory for one block; for sm_80, the least that sm_86 and sm_89 offer too.
 SHARED_MEMORY = {80: 101376, 90: 232448, 100: 232448, 103: 232448}
 FAST_ERROR = "per_token-mse-fast-448", 100
@@ -141,16 +142,15 @@ def test_every_kernel_of_bitwise_mode_compiles(capability):
 )
 def test_attention_to_a_quantized_cache_compiles(name, capability):
     fmt, x, spans = CACHE_FORMATS[name], torch.zeros(8, 8, 128).bfloat16(), torch.zeros(1, 4).int()
-    rows = torch.zeros(8, 1, fmt.row_bytes(128), dtype=torch.uint8)
     with compiling(capability) as kernels:
+        rows = pack(x, x[:, :1], x[:, :1], fmt)
         for queries, slots in ((8, None), (8, spans), (1, spans)):
             attention.attend_packed(
                 x[:queries], rows, fmt, attention.Sequences(spans, queries, slots=slots), 0.1
             )
     check(kernels, capability)
-    assert {kernel.name for kernel in kernels.values()} == launched(PACKED) | {
-        "_merge_splits"
-    }  # shared with BF16 keys
+    unused = set() if fmt.keys else {"_steer"}
+    assert {kernel.name for kernel in kernels.values()} >= launched(PACKED) - unused | {"_merge_splits"}
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from megatron_nvfp4 import InputError, load_recipe
 from megatron_nvfp4.launch import plan_job
 from megatron_nvfp4.targets.emit import TARGETS
 from tests.targets.cases import emitted, found, run_audit, write_checkpoint_json
-from tests.targets.test_limits import Example, Inputs
+from tests.targets.test_limits import Example, Inputs, cached
 
 
 def sides(trainer, sampler):
@@ -39,6 +39,20 @@ def test_audit_sees_a_side_without_the_plugin(tmp_path):
     trainer, sampler = sides("nvfp4-rl-kv4", "nvfp4-rl-kv4")
     assert "kv-cache" in found(run_audit(tmp_path, trainer, emitted("sglang")))
     assert "kv-cache" in found(run_audit(tmp_path, emitted("megatron"), sampler))
+
+
+@pytest.mark.parametrize(
+    ("changes", "refused"),
+    [
+        ({"gpus": 2}, False),
+        ({"gpus": 4, "flags": "--attn-dp-size 2"}, False),
+        ({"gpus": 4, "flags": "--attention-data-parallel-size=2"}, False),
+        ({"gpus": 4, "flags": "--attn-dp-size 1"}, True),
+        ({"parallel": {"tensor": 4}}, True),
+    ],
+)
+def test_a_rank_must_have_all_queries_of_its_keys(changes, refused, tmp_path):
+    assert bool(Inputs(cached(**changes), tmp_path).table()) == refused
 
 
 @pytest.mark.parametrize("gpu", ["h100", "b200"])

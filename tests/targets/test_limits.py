@@ -107,6 +107,7 @@ EXAMPLES = {
     "bitwise speculative": bitwise(flags="--speculative-algorithm NGRAM"),
     "cache family": cached(family="deepseek_v3"),
     "cache wide heads": cached(config={"head_dim": 256}),
+    "cache copied heads": cached(gpus=4),
     "cache vllm": cached(engine="vllm"),
     "cache own attention": cached(bitwise=False),
     **{

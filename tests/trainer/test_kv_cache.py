@@ -63,7 +63,7 @@ def test_the_trainer_sees_what_the_sampler_stores(family, bitwise, monkeypatch):
 
 def test_the_table_shows_it(caplog):
     apply_recipe(megatron_model(config_of("qwen3_moe")), "nvfp4-rl-kv4")
-    assert "keys mxfp8, values nvfp4 4/6" in caplog.text
+    assert "keys nvfp4 4/6(mse 256), values nvfp4 4/6" in caplog.text
 
 
 def test_latent_attention_is_refused():

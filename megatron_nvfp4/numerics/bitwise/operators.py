@@ -60,6 +60,18 @@ def attend_packed(
 
 
 @operator
+def steer(
+    queries: Tensor, key: Tensor, codes: Tensor, scales: Tensor, amax: Tensor | None, fmt: str
+) -> Tensor:
+    """Other codes for the quantized [rows, width] `key`, whose error e its [rows, heads, width] see less of.
+
+    Up to `STEERING_MOVES` times, one element moves to the code on the other side of its exact value: the one
+    that most lowers Σ(q·e)² + c|e|². The caution c is `STEERING_CAUTION` times the columns' mean of Σq².
+    """
+    return codes.new_empty(codes.shape)
+
+
+@operator
 def route(
     logits: Tensor, bias: Tensor | None, given: Tensor | None, top: int, sigmoid: bool, normalizes: bool,
     scale: float, groups: int, top_groups: int,

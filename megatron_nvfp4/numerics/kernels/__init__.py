@@ -9,6 +9,8 @@ from megatron_nvfp4.formats import Format
 
 # A softmax over the vocabulary adds its terms as multiples of 2^-40, so that their order cannot matter.
 FIXED_POINT_ONE = 2.0**40
+# Both define the bytes of a cached key: see `bitwise.operators.steer`.
+STEERING_MOVES, STEERING_CAUTION = 8, 4
 
 
 def empty_packed(like: Tensor, shape: Sequence[int], fmt: Format) -> tuple[Tensor, Tensor]:

@@ -24,7 +24,8 @@ def _attend(
     _layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
     if cache := options["cache_format"]:
-        key, value = as_cached(key, value, cache)
+        tokens_first = [part.transpose(1, 2) for part in (query, key, value)]
+        key, value = (part.transpose(1, 2) for part in as_cached(*tokens_first, fmt=cache))
     # A CPU's BF16 backward pass is several times slower.
     widened = options["in_float32"] or (query.requires_grad and query.is_cpu)
     dtype, copies = torch.float32 if widened else value.dtype, query.shape[1] // key.shape[1]

@@ -28,6 +28,12 @@ def quantized_caches(
                 f"heads of at most {WIDEST_CACHED_HEAD} columns, and {position} has another "
                 f"{type(heads).__name__}. Keep kv_cache in bf16."
             )
+        if (ranks := heads.pg_collection.tp.size()) > heads.config.num_query_groups and fmt.keys:
+            raise InputError(
+                f"'{numbered.plan.recipe.name}' quantizes kv_cache, which rounds each key with all of its "
+                f"queries at hand, and {ranks} tensor-parallel ranks share {heads.config.num_query_groups} "
+                "key-value heads. Use fewer ranks, or keep kv_cache in bf16."
+            )
         found.append((heads, fmt))
     return found
 
@@ -42,7 +48,7 @@ def install(caches: list[tuple[Any, CacheFormat]], bitwise: bool) -> None:
 
 def _round_inputs(attention: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     query, key, value, *more = inputs
-    return query, *as_cached(key, value, attention.cache_format), *more
+    return query, *as_cached(query, key, value, attention.cache_format), *more
 
 
 def _refuse_inference(_: Any, __: Any, options: dict[str, Any]) -> None:

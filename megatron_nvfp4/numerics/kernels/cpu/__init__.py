@@ -27,6 +27,7 @@ from megatron_nvfp4.numerics.kernels.cpu.rowwise import (
     route,
     swiglu,
 )
+from megatron_nvfp4.numerics.kernels.cpu.steering import steer
 from megatron_nvfp4.numerics.reference import swiglu_gradient
 
 __all__ = [
@@ -50,6 +51,7 @@ __all__ = [
     "route",
     "row_amax",
     "sort_by_expert",
+    "steer",
     "swiglu",
     "swiglu_gradient",
     "weight_gradient",

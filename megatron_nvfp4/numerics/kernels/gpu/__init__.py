@@ -21,6 +21,7 @@ from megatron_nvfp4.numerics.kernels.gpu.quantize import (
 from megatron_nvfp4.numerics.kernels.gpu.router import route
 from megatron_nvfp4.numerics.kernels.gpu.routing import add_rows, sort_by_expert
 from megatron_nvfp4.numerics.kernels.gpu.rowwise import add_and_norm, rms_norm, rotate
+from megatron_nvfp4.numerics.kernels.gpu.steering import steer
 
 __all__ = [
     "add_and_norm",
@@ -43,6 +44,7 @@ __all__ = [
     "route",
     "row_amax",
     "sort_by_expert",
+    "steer",
     "swiglu",
     "swiglu_gradient",
     "weight_gradient",
