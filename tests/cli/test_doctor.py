@@ -6,7 +6,7 @@ import pytest
 
 from megatron_nvfp4.audit.variables import KNOWN
 from megatron_nvfp4.cli import main
-from megatron_nvfp4.study.doctor import expert, quantizers
+from megatron_nvfp4.study.doctor import cache, expert, quantizers
 from megatron_nvfp4.study.doctor import preflight as doctor
 
 
@@ -39,6 +39,37 @@ def test_what_runs_passes_and_what_is_missing_is_not_run(recipe, run_doctor, mon
         code == 0 and named(checks, "not run") == others and named(checks, "passed") == set(checks) - others
     )
     assert len(others) == (5 if recipe == "nvfp4-w4a16" else 9)
+
+
+@pytest.mark.parametrize(
+    ("fault", "failed", "reason"),
+    [
+        (None, None, None),
+        ("bytes", "bytes", "rows differ"),
+        ("values", "attention", "relative error"),
+        ("decoding", "attention", "tokens 0 to 0 get other bits"),
+    ],
+)
+def test_a_quantized_cache(run_doctor, monkeypatch, tmp_path, fault, failed, reason):
+    pack, attend = cache.pack, cache.attend_packed
+
+    def faulty(query, rows, fmt, sequences, scale):
+        out = attend(query, rows, fmt, sequences, scale * (1.1 if fault == "values" else 1))
+        return out * 1.005 if fault == "decoding" and len(query) == 1 else out
+
+    monkeypatch.setattr(cache, "TOKENS", 80)
+    monkeypatch.setattr(cache, "attend_packed", faulty)
+    monkeypatch.setattr(cache, "pack", lambda query, *rest: pack(query * (fault != "bytes"), *rest))
+    recipe = tmp_path / "cache.yaml"
+    recipe.write_text(
+        "precisions: {four: {format: nvfp4}, eight: {format: mxfp8}}\n"
+        "rules: [{modules: kv_cache, precision: four}, {layers: 0, modules: kv_cache.keys, precision: eight}]"
+    )
+    code, checks = run_doctor(str(recipe))
+    pairs = [f"kv_cache with {keys} keys and NVFP4 values" for keys in ("NVFP4", "MXFP8")]
+    assert {f"{pair}: {part}" for pair in pairs for part in ("bytes", "attention")} < set(checks)
+    assert named(checks, "failed") == {f"{pair}: {failed}" for pair in pairs if fault}
+    assert code == bool(fault) and all(reason in checks[name][1] for name in named(checks, "failed"))
 
 
 def test_stray_variables_fail_and_are_left_as_they_were(run_doctor, monkeypatch):

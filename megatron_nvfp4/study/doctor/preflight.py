@@ -17,7 +17,7 @@ from megatron_nvfp4.recipe import ModelLayout, Precision, PrecisionPlan, Recipe,
 from megatron_nvfp4.recipe.definition import Rule
 from megatron_nvfp4.recipe.layer_selection import LayerSelection
 from megatron_nvfp4.recipe.layout import MODULE_GROUPS
-from megatron_nvfp4.study.doctor import expert, quantizers
+from megatron_nvfp4.study.doctor import cache, expert, quantizers
 from megatron_nvfp4.study.doctor.check import Check, Status, run_check, sample_tensor
 from megatron_nvfp4.study.doctor.engine import Engine, check_engine
 from megatron_nvfp4.targets import flashinfer, sglang, transformer_engine
@@ -68,6 +68,10 @@ def run_checks(recipe: Recipe, backend: str = "auto", engine: Engine | None = No
         with _environment(_switches(precision)):
             checks = list(_check_numerics(precision))
         yield from checks
+    for fmt in cache.cache_formats(recipe):
+        keys, values = (type(part).__name__ if part else "BF16" for part in (fmt.keys, fmt.values))
+        for name, compare in (("bytes", cache.compare_rows), ("attention", cache.compare_attention)):
+            yield run_check(f"kv_cache with {keys} keys and {values} values: {name}", compare, fmt)
 
 
 def _layer_for_each(precisions: list[Precision], recipe: Recipe) -> PrecisionPlan:
