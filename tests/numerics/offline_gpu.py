@@ -65,7 +65,7 @@ def interpreting():
     from triton.runtime import interpreter
 
     builder, handle, tl = interpreter.InterpreterBuilder, interpreter.TensorHandle, triton.language
-    cast, dot, patch_language = builder.cast_impl, builder.create_dot, interpreter._patch_lang
+    cast, patch_language = builder.cast_impl, interpreter._patch_lang
 
     def cast_with_rounding(self, source, to, *_):
         kinds = source.dtype.scalar, to.scalar
@@ -75,8 +75,10 @@ def interpreting():
             return handle(_to_bfloat16(source.data), tl.bfloat16)
         return cast(self, source, to)
 
-    def dot_in_float32(self, a, b, *rest):
-        return dot(self, *(cast_with_rounding(self, operand, tl.float32) for operand in (a, b)), *rest)
+    def dot_alike_for_all_rows(self, a, b, start, *_):
+        # NumPy's float32 product rounds a row by its place in the matrix, which tensor cores do not.
+        a, b = (cast_with_rounding(self, operand, tl.float32).data.astype(np.float64) for operand in (a, b))
+        return handle((a @ b + start.data).astype(np.float32), tl.float32)
 
     def multiply(_, a, b):
         product = a.data * b.data
@@ -108,7 +110,7 @@ def interpreting():
             builder,
             cast_impl=cast_with_rounding,
             create_fp_to_fp=cast_with_rounding,
-            create_dot=dot_in_float32,
+            create_dot=dot_alike_for_all_rows,
             create_fmul=multiply,
             create_fma=fused,
             create_minnumf=lambda self, a, b: self.binary_op(a, b, _skipping_nan(np.fmin)),
@@ -118,7 +120,9 @@ def interpreting():
             builder, "get_bf16", lambda _, v: handle(_to_bfloat16([v]), tl.bfloat16), create=True
         ),
         mock.patch.multiple(tl, inline_asm_elementwise=assembly, map_elementwise=_map_elementwise),
-        mock.patch.object(libdevice, "exp", lambda x: tl.exp(x)),
+        mock.patch.multiple(
+            libdevice, exp=lambda x: tl.exp(x), log1p=lambda x: _tensor(np.log1p(x.handle.data), tl.float32)
+        ),
         mock.patch.object(interpreter.InterpretedFunction, "__call__", call),
         mock.patch.object(interpreter, "_patch_lang", patch_everything),
     ):
