@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from megatron_nvfp4.formats import CacheFormat
-from megatron_nvfp4.numerics.bitwise import operators
+from megatron_nvfp4.numerics.bitwise import dense, operators
 from megatron_nvfp4.numerics.bitwise.attention import Sequences, attend, attend_packed
 from megatron_nvfp4.numerics.bitwise.autograd import with_gradient_of
+from megatron_nvfp4.numerics.bitwise.gated_delta import States
 from megatron_nvfp4.numerics.bitwise.rotary import Rotary, rotate
 from megatron_nvfp4.numerics.cache_rows import in_place_of, pack, padded, spread, unpack
 
@@ -18,6 +19,11 @@ from megatron_nvfp4.numerics.cache_rows import in_place_of, pack, padded, spread
 class Cache(Protocol):
     def __call__(self, layer: int, /, *new: Tensor) -> tuple[Tensor, ...]:
         """Takes the batch's keys and values, latents or packed rows. Gives all that its `sequences` name."""
+
+
+class StateCache(Protocol):
+    def __call__(self, layer: int, window: tuple[int, ...], matrix: tuple[int, ...], /) -> States:
+        """Of a gated delta layer, in which one sequence's states have these shapes."""
 
 
 @dataclass(frozen=True)
@@ -31,12 +37,15 @@ class Batch:
     cache: Cache
     formats: Mapping[int, CacheFormat] = field(default_factory=dict)
     """Of the layers whose cache is quantized."""
+    states: StateCache | None = None
+    """A sampler's. A trainer's sequences are whole."""
 
 
 class HeadNorms(NamedTuple):
     query: Tensor
     key: Tensor
     epsilon: float
+    zero_centered: bool
 
 
 def attention(
@@ -53,6 +62,11 @@ def attention(
     else:
         query, key = operators.rotate(query, key, *norms, *angles, False)
     return cache_and_attend(query, key, value, batch, layer, scale).flatten(1)
+
+
+def gated(attended: Tensor, gate: Tensor) -> Tensor:
+    """The gate has an entry for each of the attention's results, in any shape."""
+    return attended * dense.sigmoid(gate).reshape(attended.shape)
 
 
 def cache_and_attend(

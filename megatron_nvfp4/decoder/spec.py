@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from megatron_nvfp4.decoder.gated_delta import DeltaHeads
 from megatron_nvfp4.errors import Refusal
 from megatron_nvfp4.models.architecture import Architecture
 from megatron_nvfp4.numerics.bitwise.rotary import Rotary, yarn_magnitude, yarn_ramp
@@ -17,8 +18,11 @@ class DecoderSpec:
     """Of a query."""
     rotary: Rotary
     attention_scale: float
+    gates_attention: bool
+    delta_heads: DeltaHeads | None
     routing: Routing
     norm_epsilon: float
+    zero_centered_norms: bool
     embedding_multiplier: float
     residual_multiplier: float
     logit_divisor: float
@@ -36,12 +40,27 @@ class DecoderSpec:
             head_width=width,
             rotary=rotary_of(model.config, settings),
             attention_scale=sharpening * (settings.get("softmax_scale") or width**-0.5),
+            gates_attention=bool(settings.get("attention_output_gate")),
+            delta_heads=_delta_heads(model),
             routing=routing_of(settings, model.normalizes_weights),
             norm_epsilon=settings["layernorm_epsilon"],
+            zero_centered_norms=bool(settings.get("layernorm_zero_centered_gamma")),
             embedding_multiplier=model.embedding_multiplier,
             residual_multiplier=model.residual_multiplier,
             logit_divisor=model.logit_divisor,
         )
+
+
+def _delta_heads(model: Architecture) -> DeltaHeads | None:
+    settings = model.transformer
+    if settings.get("experimental_attention_variant") != "gdn":
+        return None
+    return DeltaHeads(
+        settings["linear_key_head_dim"],
+        settings["linear_value_head_dim"],
+        settings["linear_num_value_heads"] // settings["linear_num_key_heads"],
+        by_key_head=model.config.model_type == "qwen3_next",
+    )
 
 
 def routing_of(settings: Mapping[str, Any], normalizes_sigmoids: bool) -> Routing:

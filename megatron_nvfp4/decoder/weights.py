@@ -46,6 +46,17 @@ class LatentHeads:
 
 
 @dataclass(frozen=True)
+class LinearHeads:
+    inputs: Projection
+    """Gives queries, keys, values and the norm's gate."""
+    gates: Projection
+    """Gives each value head's strength of writing, and of forgetting."""
+    module: Any
+    """It has the convolution, the rates, their biases and the norm."""
+    output: Projection
+
+
+@dataclass(frozen=True)
 class MLP:
     gate_and_up: Projection
     down: Projection
@@ -62,18 +73,27 @@ class SparseBlock:
 @dataclass(frozen=True)
 class Layer:
     attention_norm: Any
-    heads: Heads | LatentHeads
+    heads: Heads | LatentHeads | LinearHeads
     mlp_norm: Any
     mlp: MLP | SparseBlock
 
 
 def read_layer(layer: Any, backend: Backend) -> Layer:
-    attention, block = layer.self_attn, _find(layer, "mlp", "block_sparse_moe")
-    heads = (
-        _latent_heads(attention, backend) if hasattr(attention, "kv_b_proj") else _heads(attention, backend)
-    )
+    attention, block = attention_of(layer), _find(layer, "mlp", "block_sparse_moe")
+    heads: Heads | LatentHeads | LinearHeads
+    if hasattr(attention, "A_log"):
+        heads = _linear_heads(attention, backend)
+    elif hasattr(attention, "kv_b_proj"):
+        heads = _latent_heads(attention, backend)
+    else:
+        heads = _heads(attention, backend)
     mlp = _sparse_block(block, backend) if hasattr(block, "experts") else _mlp(block, backend)
     return Layer(layer.input_layernorm, heads, layer.post_attention_layernorm, mlp)
+
+
+def attention_of(layer: Any) -> Any:
+    """Some of SGLang's layers hold the attention's parts themselves."""
+    return _find(layer, "self_attn", "linear_attn") or layer
 
 
 def _heads(module: Any, backend: Backend) -> Heads:
@@ -92,6 +112,15 @@ def _latent_heads(module: Any, backend: Backend) -> LatentHeads:
         module.kv_a_layernorm,
         module.kv_b_proj,
         backend.output(module.o_proj),
+    )
+
+
+def _linear_heads(module: Any, backend: Backend) -> LinearHeads:
+    return LinearHeads(
+        _joined(module, backend, "in_proj_qkvz", "in_proj_qkv", "in_proj_z"),
+        _joined(module, backend, "in_proj_ba", "in_proj_b", "in_proj_a"),
+        module,
+        backend.output(module.out_proj),
     )
 
 

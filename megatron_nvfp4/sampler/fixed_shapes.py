@@ -2,8 +2,8 @@
 
 import threading
 from collections.abc import Callable, Mapping
-from functools import partial
-from itertools import accumulate
+from functools import cache, partial
+from itertools import accumulate, chain
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from transformers import AttentionInterface
 from megatron_nvfp4.decoder.attention import Batch, cache_and_attend
 from megatron_nvfp4.formats import CacheFormat
 from megatron_nvfp4.numerics.bitwise.attention import Sequences, spans_of
+from megatron_nvfp4.numerics.bitwise.gated_delta import States, state_lines
 from megatron_nvfp4.sampler.graphs import Graphs
 
 # From tokens to the logits of the wanted rows, or of all.
@@ -37,7 +38,10 @@ def transformers_forward(model: Any) -> Forward:
 
 
 class FixedShapes:
-    """One batch. The cache has a line for rows that only fill a graph, then prompts, then responses."""
+    """One batch. The cache has a line for rows that only fill a graph, then prompts, then responses.
+
+    A gated delta layer's states have the lines of `_slots`.
+    """
 
     def __init__(
         self, forward: Forward, max_new_tokens: int, graphs: Graphs, formats: Mapping[int, CacheFormat]
@@ -45,6 +49,7 @@ class FixedShapes:
         self._formats = formats
         self._model, self._steps_left, self._graphs = forward, max_new_tokens - 1, graphs
         self._stored: dict[int, tuple[Tensor, ...]] = {}
+        self._states: dict[int, tuple[Tensor, Tensor]] = {}
         self._graph: torch.cuda.CUDAGraph | None = None
         self._warm = False
 
@@ -68,7 +73,11 @@ class FixedShapes:
         )
         positions = torch.cat([torch.arange(size) for size in sizes])
         inputs = torch.cat(prompts).to(device), positions.to(device), prompt_lines.to(device)
-        return self._forward(*inputs, sequences, torch.tensor(ends, device=device) - 1)[rows], ends
+        logits = self._forward(*inputs, sequences, torch.tensor(ends, device=device) - 1)
+        sources = torch.tensor([first_of[row] for row in rows], device=device)
+        for stored in chain(*self._states.values()):  # unlike keys, these change with each token
+            stored[1:] = stored[sources]
+        return logits[rows], ends
 
     def keep(self, rows: list[int]) -> None:
         kept = self._state[:, rows]
@@ -106,7 +115,8 @@ class FixedShapes:
         self, tokens: Tensor, positions: Tensor, lines: Tensor, sequences: Sequences, wanted: Tensor | None
     ) -> Tensor:
         """`lines` are the new tokens' places in the cache."""
-        batch = Batch(positions, self._longest, sequences, partial(self._cache, lines), self._formats)
+        states = partial(self._layer_states, cache(lambda: state_lines(sequences.spans[:, 2])))
+        batch = Batch(positions, self._longest, sequences, partial(self._cache, lines), self._formats, states)
         return self._model(tokens, batch, wanted)
 
     def _cache(self, lines: Tensor, layer: int, /, *new: Tensor) -> tuple[Tensor, ...]:
@@ -115,6 +125,17 @@ class FixedShapes:
         for stored, x in zip(self._stored[layer], new, strict=True):
             stored[lines] = x
         return self._stored[layer]
+
+    def _layer_states(
+        self, lines: Callable[[], Tensor], layer: int, window: tuple[int, ...], matrix: tuple[int, ...], /
+    ) -> States:
+        if layer not in self._states:
+            count, empty = len(self._slots), self._slots.new_empty
+            self._states[layer] = (
+                empty(count, *window, dtype=torch.bfloat16),
+                empty(count, *matrix, dtype=torch.float32),
+            )
+        return States(*self._states[layer], lines())
 
 
 def _attention(

@@ -5,7 +5,17 @@ from collections.abc import Mapping
 
 from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.models.shapes import ModelShapes
-from megatron_nvfp4.targets.limits import NO_PREFILL_GRAPHS, Engine, Setup, refusals, require_within_limits
+from megatron_nvfp4.targets.limits import (
+    BITWISE_FAMILIES_WITH_IMAGES,
+    GATED_DELTA_FAMILIES,
+    NO_PREFILL_GRAPHS,
+    STATE_TYPE,
+    TEXT_ONLY,
+    Engine,
+    Setup,
+    refusals,
+    require_within_limits,
+)
 from megatron_nvfp4.targets.settings import BITWISE_VARIABLE, Request, Settings, is_switched_on
 
 
@@ -19,7 +29,12 @@ def bitwise_settings(target: str, request: Request) -> Settings:
     if target == "vllm":
         return Settings(env={BITWISE_VARIABLE: "1"}, args=vllm_flags(request.shapes))
     note = "These include bitwise mode's half for the engine. With --no-bitwise it keeps its own attention."
-    return Settings(env={BITWISE_VARIABLE: "1"}, args=[NO_PREFILL_GRAPHS], notes=[note])
+    settings = Settings(env={BITWISE_VARIABLE: "1"}, args=[NO_PREFILL_GRAPHS], notes=[note])
+    if request.shapes.model_type in GATED_DELTA_FAMILIES:
+        settings += Settings(args=[STATE_TYPE, "float32"])  # whatever the model's config asks for
+    if request.shapes.model_type in BITWISE_FAMILIES_WITH_IMAGES:
+        settings += Settings(args=[TEXT_ONLY], notes=["In bitwise mode the server takes no images."])
+    return settings
 
 
 def vllm_attention(shapes: ModelShapes) -> str:

@@ -15,17 +15,21 @@ from megatron_nvfp4.models.planning import cut_blocks, head_width, quantized_lin
 from megatron_nvfp4.models.shapes import ModelShapes
 from megatron_nvfp4.recipe import PrecisionPlan
 
+GATED_DELTA_FAMILIES = ("qwen3_next", "qwen3_5_moe_text", "qwen3_5_moe")
 BITWISE_FAMILIES = (
     *("qwen3_moe", "qwen2_moe", "granitemoe", "mixtral", "glm4_moe"),
     *("glm4_moe_lite", "deepseek_v2", "deepseek_v3", "kimi_k2"),
+    *GATED_DELTA_FAMILIES,
 )
 BITWISE_FAMILIES_IN_VLLM = (
     *("qwen3_moe", "granitemoe", "mixtral", "glm4_moe"),
     *("glm4_moe_lite", "deepseek_v2", "deepseek_v3", "kimi_k2"),
 )
+BITWISE_FAMILIES_WITH_IMAGES = ("qwen3_5_moe",)
 CACHE_FAMILIES = ("qwen3_moe", "qwen2_moe", "granitemoe", "mixtral", "glm4_moe")
 WIDEST_CACHED_HEAD = 128
 NO_PREFILL_GRAPHS = "--disable-prefill-cuda-graph"
+STATE_TYPE, TEXT_ONLY = "--mamba-ssm-dtype", "--disable-multimodal"
 
 
 @dataclass(frozen=True)
@@ -176,6 +180,20 @@ def _split_by(flag: str, *harmless: str, kind: str = "sglang") -> Limit:
     return _bitwise(f"{kind} {flag}", _sets(kind, flag, *harmless), what, "Leave that flag out", "engine")
 
 
+def _state_flag(flag: str, *harmless: str) -> Limit:
+    def condition(setup: Any) -> bool:
+        return setup.shapes.model_type in GATED_DELTA_FAMILIES and _sets("sglang", flag, *harmless)(setup)
+
+    what = f"{flag}, which rounds a gated delta layer's states or stores them in a way of its own"
+    return _bitwise(f"sglang {flag}", condition, what, "Leave that flag out", "engine", "shapes")
+
+
+def _takes_images(setup: Any) -> bool:
+    """Only a server itself tells that it lacks a flag."""
+    takes = setup.engine.flags.get(TEXT_ONLY) is False or _sets("sglang", "--enable-multimodal")(setup)
+    return takes and setup.shapes.model_type in BITWISE_FAMILIES_WITH_IMAGES
+
+
 def _recipe_with_batch_scales(setup: Any) -> str | None:
     inputs = [precision.numerics.activations for precision in setup.plan.precisions()]
     return setup.plan.recipe.name if any(one and one.scales_whole_tensor for one in inputs) else None
@@ -278,6 +296,17 @@ BITWISE_LIMITS = (
     _split_by("--lm-head-vp-size", "1"),
     _split_by("--enable-attn-tp-input-scattered"),
     _split_by("--enable-layernorm-sp"),
+    _state_flag(STATE_TYPE, "float32"),
+    _state_flag("--enable-linear-replayssm"),
+    _state_flag("--enable-unified-memory"),
+    _bitwise(
+        "sglang --enable-multimodal",
+        _takes_images,
+        "images",
+        f"Serve text with {TEXT_ONLY}",
+        "engine",
+        "shapes",
+    ),
     _bitwise(
         "prefill graphs",
         lambda s: s.engine.flags.get(NO_PREFILL_GRAPHS) is False,

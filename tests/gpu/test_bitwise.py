@@ -4,7 +4,7 @@ import pytest
 
 from megatron_nvfp4.sync import export_checkpoint
 from tests.gpu.jobs import Training, places, start_server
-from tests.support.models import YARN, config_of, save_model_of
+from tests.support.models import YARN, config_of, save_model_of, with_long_memory
 
 RECIPE = "nvfp4-rl"
 SIZES = {
@@ -19,16 +19,22 @@ HEADS = {"head_dim": 128, "num_attention_heads": 16, "rope_parameters": LONG_YAR
 # DeepSeek-V3's widths.
 LATENT = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 LATENT |= {"rope_parameters": LONG_YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}}
+# Qwen3-Next's widths. The server's cache of prefixes and its CUDA graphs are on, as they are by default.
+DELTA = {"head_dim": 256, "num_attention_heads": 8, "num_hidden_layers": 4, "linear_value_head_dim": 128}
+DELTA |= {"linear_key_head_dim": 128, "linear_num_key_heads": 4, "linear_num_value_heads": 8}
+FEW_STATES = "--max-mamba-cache-size=128"  # or each rank takes half of the free memory for them
 # The family, its sizes, the trainer's ranks and layout, and the flags of a server with two ranks.
 CASES = {
     "deepseek": ("deepseek_v3", LATENT, 4, {"tensor": 2, "context": 2, "expert": 4}, []),
     "glm": ("glm4_moe", HEADS, 2, {"context": 2}, ["--attn-dp-size=2"]),
     "cache": ("qwen3_moe", HEADS, 2, {"context": 2}, []),
+    "qwen3_next": ("qwen3_next", DELTA, 4, {"tensor": 2, "context": 2, "expert": 4}, [FEW_STATES]),
+    "qwen3_5": ("qwen3_5_moe_text", DELTA, 2, {"expert": 2}, [FEW_STATES, "--attn-dp-size=2"]),
 }
 
 
 def save_model(folder, family, sizes):
-    return save_model_of(folder, config_of(family, **SIZES | sizes))
+    return with_long_memory(save_model_of(folder, config_of(family, **SIZES | sizes)))
 
 
 def run_config(device, model, url, engine):

@@ -5,7 +5,10 @@ from itertools import pairwise
 import sgl_kernel.mamba
 import torch
 from sglang.kernels.ops.attention.fla import fused_norm_gate
+from sglang.srt.arg_groups import mamba_hook
 from torch.nn import functional
+
+from megatron_nvfp4.targets.bitwise import bitwise_from_environment
 
 
 def convolve(
@@ -71,6 +74,8 @@ def gated_norm(x, gate, gain, bias, activation, eps, **_):
 
 
 def install():
+    # Only for bitwise mode's layers: these kernels here take no snapshots of their states.
+    mamba_hook._platform_supports_mamba_cache_extra_buffer = bitwise_from_environment
     fused_norm_gate.rms_norm_gated = gated_norm
     vars(sgl_kernel.mamba).update(
         causal_conv1d_fn_cpu=convolve,

@@ -89,6 +89,7 @@ def allocate_unpinned(shape, dtype, **_):
 sglang_gated_delta.install()
 sglang_memory_saver.install()
 ALLOC_MEMORY_FUNCS["cpu"] = allocate_unpinned  # for the record of routes; pinning needs a GPU
+torch.Tensor.pin_memory = lambda self: self
 # PyTorch's back end reads keys from the cache, so latent attention must always take its absorbed form.
 latent.AttentionBackendRegistry.register("torch_native", lambda *_: latent.AttnForwardMethod.MLA)
 # Without an argument, a torch that was built for CUDA answers with that, even where there is no GPU.

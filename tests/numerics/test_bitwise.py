@@ -46,6 +46,12 @@ def test_linear(outputs, inputs, device):
 def test_norm_and_activations(width, device):
     x, gain = normal(device, 19, 3, width), normal(device, width)
     check(lambda *a: dense.rms_norm(*a, 0.1), lambda x, g: functional.rms_norm(x, g.shape, g, 0.1), x, gain)
+    check(
+        lambda *a: dense.rms_norm(*a, 0.1, True),
+        lambda x, g: functional.rms_norm(x, g.shape, g + 1, 0.1),
+        x,
+        gain,
+    )
     check(dense.swiglu, lambda x: functional.silu(x[..., : width // 2]) * x[..., width // 2 :], x)
     check(dense.sigmoid, torch.sigmoid, x)
     for function in (lambda x: dense.rms_norm(x, gain, 1e-6), dense.sigmoid):
@@ -97,22 +103,32 @@ def test_the_rotation_has_the_bits_of_transformers(turned, interleaved, device):
     check(ours, theirs, x)
 
 
-@pytest.mark.parametrize(("width", "turned"), [(128, 128), (128, 64), (24, 24)])
+@pytest.mark.parametrize(
+    ("width", "turned", "centered"), [(128, 128, False), (128, 64, False), (24, 24, False), (256, 64, True)]
+)
 @torch.no_grad()
-def test_a_sampler_s_fused_steps_have_the_bits_of_the_trainer_s(width, turned, device):
+def test_a_sampler_s_fused_steps_have_the_bits_of_the_trainer_s(width, turned, centered, device):
     x, branch, gains = normal(device, 33, 5, width), normal(device, 33 * 5, width), normal(device, 2, width)
-    total, normalized = operators.add_and_norm(x.flatten(0, 1), branch, gains[0], 1e-6)
+    total, normalized = operators.add_and_norm(x.flatten(0, 1), branch, gains[0], 1e-6, centered)
     assert same_bits(total, x.flatten(0, 1) + branch)
-    assert same_bits(normalized, dense.rms_norm(total, gains[0], 1e-6))
+    assert same_bits(normalized, dense.rms_norm(total, gains[0], 1e-6, centered))
     angles = rotary.Rotary(1e4, turned).table(33, x.device), torch.arange(33, device=device), False
     heads = x[:, :3], x[:, 3:4]
-    apart = rotary.rotate(*map(partial(dense.rms_norm, eps=1e-6), heads, gains), *angles)
-    assert all(map(same_bits, operators.rotate(*heads, *gains, 1e-6, *angles, False), apart))
+    apart = rotary.rotate(
+        *map(partial(dense.rms_norm, eps=1e-6, zero_centered=centered), heads, gains), *angles
+    )
+    assert all(map(same_bits, operators.rotate(*heads, *gains, 1e-6, centered, *angles, False), apart))
 
 
 @pytest.mark.parametrize(
     ("heads", "groups", "width", "value_width", "length"),
-    [(4, 2, 16, 16, 135), (3, 1, 24, 24, 135), (2, 1, 128, 128, 700), (2, 1, 576, 512, 135)],
+    [
+        (4, 2, 16, 16, 135),
+        (3, 1, 24, 24, 135),
+        (2, 1, 128, 128, 700),
+        (2, 1, 256, 256, 135),
+        (2, 1, 576, 512, 135),
+    ],
 )
 def test_attention_is_the_same_padded_packed_prefilled_and_decoded(
     heads, groups, width, value_width, length, device

@@ -5,14 +5,19 @@ import re
 import subprocess
 import sys
 import weakref
+from functools import partial
+from itertools import product
 from pathlib import Path
 
 import pytest
 import torch
 
+from megatron_nvfp4.decoder.attention import Batch
+from megatron_nvfp4.decoder.gated_delta import DeltaHeads, DeltaWeights, gated_delta
 from megatron_nvfp4.numerics import MXFP8, operators, quantize, token_logprobs
 from megatron_nvfp4.numerics.bitwise import attention, dense, rotary, router
 from megatron_nvfp4.numerics.bitwise import operators as bitwise
+from megatron_nvfp4.numerics.bitwise.gated_delta import States, state_lines
 from megatron_nvfp4.numerics.cache_rows import pack
 from megatron_nvfp4.numerics.experts import expert_block, weighted_swiglu
 from megatron_nvfp4.numerics.linear import grouped_linear
@@ -33,6 +38,7 @@ BITWISE = {
     KERNELS / f"{name}.py" for name in ("attention", "dense_product", "log_softmax", "router", "rowwise")
 }
 PACKED = {KERNELS / "packed_attention.py", KERNELS / "steering.py"}
+DELTA = {KERNELS / "gated_delta.py"}
 # Bytes of shared memory for one block; for sm_80, the least that sm_86 and sm_89 offer too.
 SHARED_MEMORY = {80: 101376, 90: 232448, 100: 232448, 103: 232448}
 FAST_ERROR = "per_token-mse-fast-448", 100
@@ -81,6 +87,7 @@ def quick_interpreter_run():
         "test_linear.py::test_widths_whose_columns_a_gpu_interleaves[cpu-[0, 0, 1, 0]]",
         "test_routing.py::test_each_token_gets_its_own_experts[cpu-nvfp4-rl]",
         "test_stored_bytes.py",
+        "test_gated_delta.py::test_a_sampler_s_states_give_the_bits_of_whole_sequences[cpu-odd]",
         "test_linear.py::test_swiglu_equals_autograds[cpu-24]",
     ) as process:
         yield process
@@ -99,7 +106,7 @@ def test_every_kernel_compiles(capability):
         operators.add_rows(x, operators.sort_by_expert(counts[None], probs[None, :2], 4)[3])
     check(kernels, capability)
     assert {kernel.name for kernel in kernels.values()} == launched(
-        set(KERNELS.glob("*.py")) - BITWISE - PACKED
+        set(KERNELS.glob("*.py")) - BITWISE - DELTA - PACKED
     )
 
 
@@ -115,9 +122,10 @@ def test_every_kernel_of_bitwise_mode_compiles(capability):
             dense.linear(x.new_zeros(rows, 512), x.new_zeros(width, 512), x.new_zeros(width))
         bitwise.head_product(x, x.new_zeros(8, 128, 512).mT)
         dense.rms_norm(x, x[0, 0], 1e-6)
-        bitwise.add_and_norm(x[0], x[0], x[0, 0], 1e-6)
+        bitwise.add_and_norm(x[0], x[0], x[0, 0], 1e-6, False)
+        bitwise.gated_norm(x, x, x[0, 0], 1e-6)
         rotary.rotate(x, x[:, :1], x[0], tokens, True)
-        bitwise.rotate(x, x[:, :1], x[0, 0], x[0, 0], 1e-6, x[0], tokens, False, False)
+        bitwise.rotate(x, x[:, :1], x[0, 0], x[0, 0], 1e-6, False, x[0], tokens, False, False)
         for queries, slots in ((8, None), (8, spans), (1, spans)):
             sequences = attention.Sequences(spans, queries, slots=slots)
             attention.attend(x[:queries], x[:, :1], x[:, :1], sequences, 0.1)
@@ -130,6 +138,41 @@ def test_every_kernel_of_bitwise_mode_compiles(capability):
         token_logprobs(logits, tokens).sum().backward()
     check(kernels, capability)
     assert {kernel.name for kernel in kernels.values()} == launched(BITWISE)
+
+
+@pytest.mark.parametrize(
+    "capability",
+    [pytest.param(c, marks=pytest.mark.long if c in (90, 100) else pytest.mark.slow) for c in SHARED_MEMORY],
+)
+def test_the_kernels_of_qwen3_next_compile_once_for_all_batches(capability):
+    """At the published model's widths."""
+    zeros = partial(torch.zeros, dtype=torch.bfloat16)
+    weights, heads = DeltaWeights(zeros(8192, 1, 4), torch.zeros(32), zeros(32)), DeltaHeads(128, 128, 2)
+
+    def layer(rows, count, cached):
+        spans = torch.zeros(count, 4).int()
+        states = States(zeros(2, 8192, 3), torch.zeros(2, 32, 128, 128), state_lines(spans[:, 0]))
+        sequences = attention.Sequences(spans, rows // count, 1 if cached else count)
+        batch = Batch(None, rows, sequences, None, states=(lambda *_: states) if cached else None)
+        x, _, write, forget = heads.by_kind(zeros(rows, 12288), zeros(rows, 64))
+        gated_delta(x, write, forget, weights, heads, batch, 0)
+
+    with compiling(capability) as kernels:
+        for cached in (False, True):
+            layer(6, 2, cached)
+        first = set(kernels)
+        for rows, count, cached in product((16, 48), (1, 16), (False, True)):
+            layer(rows, count, cached)
+        layer(1, 1, True)
+        assert set(kernels) == first and {kernel.name for kernel in kernels.values()} == launched(DELTA)
+        x, spans = zeros(8, 16, 256), torch.zeros(1, 4).int()
+        bitwise.add_and_norm(*zeros(2, 8, 2048), zeros(2048), 1e-6, True)
+        bitwise.rotate(x, x[:, :2], *x[0, :2], 1e-6, True, zeros(8, 64), spans[0].long(), False, False)
+        for queries, slots in ((8, None), (8, spans), (1, spans)):
+            attention.attend(
+                x[:queries], x[:, :2], x[:, :2], attention.Sequences(spans, queries, slots=slots), 0.1
+            )
+    check(kernels, capability)
 
 
 @pytest.mark.parametrize(
@@ -239,4 +282,4 @@ def test_kernels_in_the_interpreter(quick_interpreter_run):
 def test_everything_in_the_interpreter():
     selection = "not threads and not published and not refused"
     files = "test_quantize.py", "test_linear.py", "test_routing.py", "test_bitwise.py", "test_kv_cache.py"
-    assert_passes(interpret(*files, "-k", selection))
+    assert_passes(interpret(*files, "test_gated_delta.py", "-k", selection))

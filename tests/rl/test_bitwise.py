@@ -10,6 +10,7 @@ from megatron_nvfp4.numerics.bitwise import dense
 from megatron_nvfp4.rl.setup.config import load_run_config
 from megatron_nvfp4.rl.setup.preflight import prepare_run
 from megatron_nvfp4.sampler import bitwise
+from megatron_nvfp4.targets import limits
 from megatron_nvfp4.trainer.quantize import backends
 from tests.hosts.test_hosts import run
 from tests.support.models import config_of
@@ -50,6 +51,8 @@ def assert_exact(metrics):
         pytest.param("glm4_moe", "nvfp4-rl", marks=long),
         pytest.param("deepseek_v2", "mxfp8", marks=long),
         pytest.param("deepseek_v3", "nvfp4-rl", marks=long),
+        pytest.param("qwen3_next", "nvfp4-rl", marks=long),
+        pytest.param("qwen3_5_moe_text", "nvfp4-rl", marks=long),
     ],
 )
 def test_no_token_differs(tmp_path, family, recipe):
@@ -76,6 +79,13 @@ def test_with_replay_recomputation_several_updates_and_stale_batches(tmp_path):
 def test_on_two_ranks(tmp_path, layout):
     more = [] if layout == "data" else [f"parallel.{layout}=2"]
     assert_exact(run_on_ranks(2, train, tmp_path / "run", *settings(tmp_path, "qwen2_moe", *more))[0])
+
+
+@long
+@pytest.mark.parametrize("layout", [pytest.param("tensor", marks=pytest.mark.slow), "context"])
+def test_gated_delta_layers_on_two_ranks(tmp_path, layout):
+    more = f"parallel.{layout}=2", "recompute=true", "optimizer.distributed=true"
+    assert_exact(run_on_ranks(2, train, tmp_path / "run", *settings(tmp_path, "qwen3_next", *more))[0])
 
 
 @long
@@ -132,7 +142,7 @@ def test_auto_is_off_for_a_setting_that_is_not_covered(tmp_path, monkeypatch, se
 @pytest.mark.parametrize(
     ("family", "changes", "reason"),
     [
-        ("qwen3_next", {}, "the family qwen3_next"),
+        ("deepseek_v32", {}, "the family deepseek_v32"),
         (
             "qwen3_moe",
             {"rope_parameters": {"rope_type": "proportional", "factor": 2.0}},
@@ -164,6 +174,18 @@ def test_auto_resumes_a_run_as_it_began(tmp_path, monkeypatch, first):
         stored = load_run_config(tmp_path / "run.yaml", ["parallel.expert_tensor=2"])
         with pytest.raises(InputError, match=r"saved in bitwise mode.*bitwise=false"):
             prepare_run(stored, tmp_path, resume=True)
+
+
+@long
+def test_a_run_that_was_saved_before_its_family_was_covered_resumes_without_the_mode(tmp_path, monkeypatch):
+    with monkeypatch.context() as earlier:
+        earlier.setattr(limits, "BITWISE_FAMILIES", ("qwen3_moe",))
+        train(
+            tmp_path / "run",
+            *(auto := settings(tmp_path, "qwen3_next", "bitwise=auto", "checkpoints.save=true")),
+            "steps=1",
+        )
+    assert [line["logprob_gap"] > 0 for line in train(tmp_path / "run", *auto, resume=True)] == [True, True]
 
 
 @long

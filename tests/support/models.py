@@ -4,6 +4,7 @@ from contextlib import contextmanager
 from copy import deepcopy
 
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from megatron_nvfp4.checkpoints.hugging_face import HuggingFaceSource
@@ -11,7 +12,7 @@ from megatron_nvfp4.models import describe_model
 from megatron_nvfp4.models.architecture import architecture_of
 from megatron_nvfp4.models.parallelism import Parallelism
 from megatron_nvfp4.sampler.skeleton import transformers_config
-from megatron_nvfp4.targets.limits import BITWISE_FAMILIES
+from megatron_nvfp4.targets.limits import BITWISE_FAMILIES, GATED_DELTA_FAMILIES
 from megatron_nvfp4.trainer.build.initial_weights import fill_weights, random_weights, stored_weights
 from megatron_nvfp4.trainer.build.model import build_chunks
 from megatron_nvfp4.trainer.ranks import current_device, megatron_ranks
@@ -82,8 +83,13 @@ FAMILIES = {
     "qwen3_5_moe_text": _GATED_DELTA,
 }
 # Each family that bitwise mode covers, and the other ways of its routers and rotary embeddings.
+# Those with gated delta layers have tests of their own.
 BITWISE_CASES = [
-    *((family, {}) for family in FAMILIES if family in BITWISE_FAMILIES),
+    *(
+        (family, {})
+        for family in FAMILIES
+        if family in BITWISE_FAMILIES and family not in GATED_DELTA_FAMILIES
+    ),
     ("qwen3_moe", {"rope_parameters": YARN}),
     ("glm4_moe", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}}),
     (
@@ -114,6 +120,16 @@ def save_model_of(folder, config):
         if tensor.ndim == 1:  # norms and biases start constant, which would hide a mix-up
             tensor += 0.2 * torch.randn_like(tensor)
     model.bfloat16().save_pretrained(folder)
+    return folder
+
+
+def with_long_memory(folder):
+    """transformers' random gated delta layers forget within one token, which would hide a wrong state."""
+    tensors = load_file(file := folder / "model.safetensors")
+    rates = {
+        name: torch.linspace(-5, -1, len(old)).to(old) for name, old in tensors.items() if "A_log" in name
+    }
+    save_file({name: tensor.clone() for name, tensor in tensors.items()} | rates, file, {"format": "pt"})
     return folder
 
 

@@ -32,6 +32,8 @@ LLAMA = {"rope_type": "llama3", "factor": 4.0, "low_freq_factor": 1.0, "high_fre
 class Example:
     family: str = "qwen3_moe"
     config: dict = field(default_factory=dict)
+    within: str | None = None
+    """The multimodal family whose language model this is."""
     recipe: str = "nvfp4-rl"
     also_quantized: str | None = None
     bitwise: bool = False
@@ -87,7 +89,7 @@ EXAMPLES = {
         "--enable-lora",
         '--speculative-config {"method":"ngram","num_speculative_tokens":2}',
     ),
-    "bitwise family": bitwise(family="qwen3_next"),
+    "bitwise family": bitwise(family="deepseek_v32"),
     "bitwise rotary": bitwise(config={"rope_scaling": LLAMA}),
     "bitwise setting": bitwise(config={"use_sliding_window": True}, trainable=False),
     "bitwise batch scales": bitwise(recipe="nvfp4-rl-no-per-token"),
@@ -103,6 +105,13 @@ EXAMPLES = {
             *("--lm-head-vp-size 2", "--enable-attn-tp-input-scattered", "--enable-layernorm-sp"),
         )
     },
+    **{
+        f"bitwise sglang {line.split()[0]}": bitwise(family="qwen3_next", flags=line)
+        for line in ("--mamba-ssm-dtype bfloat16", "--enable-linear-replayssm", "--enable-unified-memory")
+    },
+    "bitwise sglang --enable-multimodal": bitwise(
+        family="qwen3_5_moe_text", within="qwen3_5_moe", flags="--enable-multimodal"
+    ),
     "bitwise prefill graphs": bitwise(flags="--cuda-graph-backend-prefill breakable"),
     "bitwise speculative": bitwise(flags="--speculative-algorithm NGRAM"),
     "cache family": cached(family="deepseek_v3"),
@@ -133,6 +142,7 @@ class Inputs:
         self.model, self.recipe = folder / "model", example.recipe
         self.model.mkdir()
         config = small_config(example.family, **{"vocab_size": 320} | example.config)
+        config = {"model_type": example.within, "text_config": config} if example.within else config
         (self.model / "config.json").write_text(json.dumps(config))
         (self.model / "model.safetensors").touch()
         if example.also_quantized:

@@ -66,6 +66,24 @@ def test_a_token_s_logits_depend_neither_on_its_batch_nor_on_what_follows():
         ("qwen3_moe", {}, {"moe_training_matches_inference": True}, "Megatron's own engine"),
         ("qwen3_moe", {"rope_parameters": LLAMA}, {}, "rotary embeddings of the type llama3"),
         ("deepseek_v32", {}, {}, "config.experimental_attention_variant"),
+        (
+            "qwen3_moe",
+            {},
+            {"layernorm_zero_centered_gamma": True},
+            "without gated delta layers. Set it to False",
+        ),
+        (
+            "qwen3_next",
+            {},
+            {"layernorm_zero_centered_gamma": False},
+            "with gated delta layers. Set it to True",
+        ),
+        (
+            "qwen3_next",
+            {},
+            {"gdn_pre_gated_delta_rule_fusion": True},
+            "config.gdn_pre_gated_delta_rule_fusion",
+        ),
     ],
 )
 def test_what_a_sampler_could_not_repeat_is_refused_by_name(family, changes, settings, message):

@@ -12,7 +12,9 @@ from tests.support.ranks import run_on_ranks
 
 EVERYTHING = "extends: nvfp4-rl\nrules: [{layers: 0-2, precision: nvfp4}]\n"
 LENGTHS = [13, 30, 70]
-FAMILIES = ("qwen2_moe", "glm4_moe", "deepseek_v2", "deepseek_v3")
+FAMILIES = ("qwen2_moe", "glm4_moe", "deepseek_v2", "deepseek_v3", "qwen3_next")
+# Enough for tensor and context parallelism together, since both split a gated delta layer by its heads.
+SIZES = {"vocab_size": 128, "linear_num_key_heads": 4, "linear_num_value_heads": 8}
 TOKENS = torch.randint(128, (sum(LENGTHS),), generator=torch.Generator().manual_seed(0))
 
 
@@ -31,7 +33,7 @@ def losses(model, packed):
 @torch.no_grad()
 def outputs(family, recipe, sizes, packed, **overrides):
     with layout(**sizes) as parallel:
-        [model] = megatron_model(config_of(family, vocab_size=128), parallel, **overrides)
+        [model] = megatron_model(config_of(family, **SIZES), parallel, **overrides)
         apply_recipe(model, recipe, bitwise=True, quiet=True)
         places, logits = forward(model.eval(), packed)
         return places, gather_from_tensor_model_parallel_region(logits), losses(model, packed)[1]
@@ -39,7 +41,7 @@ def outputs(family, recipe, sizes, packed, **overrides):
 
 def gradient_errors(family, sizes, packed):
     with layout(**sizes) as parallel:
-        config = config_of(family, vocab_size=128, **with_every_expert(family))
+        config = config_of(family, **SIZES, **with_every_expert(family))
         [plain], [model] = (megatron_model(config, parallel) for _ in range(2))
         apply_recipe(model, "bf16", bitwise=True, quiet=True)
         for one in (plain, model):

@@ -24,17 +24,21 @@ def linear(
     return _Linear.apply(x, weight, bias, dtype)
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """In float32, with one rounding."""
+def rms_norm(x: Tensor, weight: Tensor, eps: float, zero_centered: bool = False) -> Tensor:
+    """In float32, with one rounding. A zero-centred weight is the gain less one."""
     require_bf16(x, weight)
     if weight.shape != x.shape[-1:]:
         raise InputError(f"An input of shape {tuple(x.shape)} does not fit a norm of {tuple(weight.shape)}.")
-    return with_gradient_of(
-        lambda x, weight: functional.rms_norm(x, weight.shape, weight, eps),
-        lambda x, weight: operators.rms_norm(x.reshape(-1, len(weight)), weight, eps).view(x.shape),
-        x,
-        weight,
-    )
+
+    def ordinary(x: Tensor, weight: Tensor) -> Tensor:
+        if zero_centered:
+            return functional.rms_norm(x.float(), weight.shape, weight.float() + 1, eps).to(x.dtype)
+        return functional.rms_norm(x, weight.shape, weight, eps)
+
+    def exact(x: Tensor, weight: Tensor) -> Tensor:
+        return operators.rms_norm(x.reshape(-1, len(weight)), weight, eps, zero_centered).view(x.shape)
+
+    return with_gradient_of(ordinary, exact, x, weight)
 
 
 def swiglu(hidden: Tensor) -> Tensor:

@@ -19,20 +19,29 @@ def head_product(x: Tensor, weights: Tensor) -> Tensor:
 
 
 @operator
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor, eps: float, zero_centered: bool) -> Tensor:
+    """A zero-centred weight is the gain less one. That one is added in float32."""
     return x.new_empty(x.shape)
 
 
 @operator
-def add_and_norm(x: Tensor, branch: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def add_and_norm(
+    x: Tensor, branch: Tensor, weight: Tensor, eps: float, zero_centered: bool
+) -> tuple[Tensor, Tensor]:
     """The rounded sum, and its `rms_norm`."""
     return x.new_empty(x.shape), x.new_empty(x.shape)
 
 
 @operator
+def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """`rms_norm` of [rows, heads, width], times the gate's SiLU before the rounding."""
+    return x.new_empty(x.shape)
+
+
+@operator
 def rotate(
     query: Tensor, key: Tensor, query_gain: Tensor | None, key_gain: Tensor | None, eps: float,
-    table: Tensor, positions: Tensor, interleaved: bool, backwards: bool,
+    zero_centered: bool, table: Tensor, positions: Tensor, interleaved: bool, backwards: bool,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Turns [tokens, heads, width], after each head's `rms_norm` if there is a gain.
 
@@ -69,6 +78,31 @@ def steer(
     that most lowers Σ(q·e)² + c|e|². The caution c is `STEERING_CAUTION` times the columns' mean of Σq².
     """
     return codes.new_empty(codes.shape)
+
+
+@operator
+def convolve(
+    x: Tensor, taps: Tensor, spans: Tensor, step: int, most_queries: int,
+    out_windows: Tensor | None, lines: Tensor | None,
+) -> Tensor:  # fmt: skip
+    """The SiLU of each channel's causal convolution, over `attention.Sequences` with `gated_delta.States`.
+
+    The last tap weighs the token itself. Rows of no sequence get zeros.
+    """
+    return x.new_empty(x.shape)
+
+
+@operator
+def delta_rule(
+    query: Tensor, key: Tensor, value: Tensor, write: Tensor, forget: Tensor, log_rate: Tensor, bias: Tensor,
+    spans: Tensor, step: int, most_queries: int, out_matrices: Tensor | None, lines: Tensor | None,
+) -> Tensor:  # fmt: skip
+    """For each token and value head in turn, with q and k scaled to length 1, over `convolve`'s sequences:
+
+    S ← S·exp(-exp(log_rate)·softplus(forget + bias)), then S ← S + sigmoid(write)·(v - S·k)·kᵀ.
+    The result is S·q over the root of a key's width.
+    """
+    return value.new_empty(value.shape)
 
 
 @operator

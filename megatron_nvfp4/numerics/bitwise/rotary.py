@@ -69,10 +69,10 @@ class _Rotation(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, *angles: Any) -> tuple[Tensor, Tensor]:
         ctx.angles = table, positions, interleaved = angles
-        return operators.rotate(query, key, None, None, 0.0, table, positions, interleaved, False)
+        return operators.rotate(query, key, None, None, 0.0, False, table, positions, interleaved, False)
 
     @staticmethod
     def backward(ctx: Any, query: Tensor, key: Tensor) -> tuple[Tensor | None, ...]:
         table, positions, interleaved = ctx.angles
-        grads = operators.rotate(query, key, None, None, 0.0, table, positions, interleaved, True)
+        grads = operators.rotate(query, key, None, None, 0.0, False, table, positions, interleaved, True)
         return *grads, None, None, None

@@ -11,6 +11,8 @@ from megatron_nvfp4.formats import Format
 FIXED_POINT_ONE = 2.0**40
 # Both define the bytes of a cached key: see `bitwise.operators.steer`.
 STEERING_MOVES, STEERING_CAUTION = 8, 4
+# The delta rule adds this to the squared length of a query or a key, before it divides by the length.
+UNIT_EPSILON = 1e-6
 
 
 def empty_packed(like: Tensor, shape: Sequence[int], fmt: Format) -> tuple[Tensor, Tensor]:

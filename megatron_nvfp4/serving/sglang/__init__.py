@@ -27,6 +27,7 @@ def _register() -> None:
     }
     if not versions.is_before_1_0():
         wrappers |= {versions.TOKEN_BYTES: hooks.token_bytes, versions.POOL_BUILDER: hooks.build_pool}
+        wrappers |= {versions.REQUEST_CHECK: hooks.check_request}
     for target, wrapper in wrappers.items():
         HookRegistry.register(target, wrapper, HookType.AROUND)
     for table in (quantization.QUANTIZATION_METHODS, quantization.CPU_QUANTIZATION_METHODS):

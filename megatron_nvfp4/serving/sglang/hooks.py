@@ -17,6 +17,7 @@ from megatron_nvfp4.serving.sglang import versions
 from megatron_nvfp4.serving.sglang.methods import RecipeConfig
 from megatron_nvfp4.targets.bitwise import bitwise_from_environment
 from megatron_nvfp4.targets.engine import CONFIRM_ACTION, PLUGIN
+from megatron_nvfp4.targets.limits import BITWISE_FAMILIES_WITH_IMAGES
 from megatron_nvfp4.targets.settings import BITWISE_VARIABLE
 
 _logger = logging.getLogger(__name__)
@@ -62,6 +63,19 @@ def forward(original: Callable[..., Any], runner: Any, *arguments: Any, **option
     if weights := getattr(runner.model, PLUGIN, None):
         weights.require_servable()
     return original(runner, *arguments, **options)
+
+
+def check_request(
+    original: Callable[..., Any], manager: Any, request: Any, *arguments: Any, **options: Any
+) -> Any:
+    """A server that was told to serve only text would answer as if the request had no image."""
+    family = manager.model_config.hf_config.model_type
+    if family in BITWISE_FAMILIES_WITH_IMAGES and bitwise_from_environment() and request.contains_mm_input():
+        # SGLang answers this type of error with status 400.
+        raise ValueError(
+            "Bitwise mode does not cover images. Send text, or start the server without the mode."
+        )
+    return original(manager, request, *arguments, **options)
 
 
 def token_bytes(original: Callable[..., int], sizer: Any, cache: Any, *arguments: Any, **options: Any) -> int:

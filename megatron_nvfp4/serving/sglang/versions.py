@@ -7,7 +7,7 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Any
 
-from megatron_nvfp4.targets.limits import NO_PREFILL_GRAPHS, Engine, limited_flags
+from megatron_nvfp4.targets.limits import NO_PREFILL_GRAPHS, TEXT_ONLY, Engine, limited_flags
 
 TESTED = ("0.5.12", "0.5.16", "1.0.1")
 LOADER = "sglang.srt.model_loader.loader"
@@ -15,6 +15,7 @@ CHOOSER = "sglang.srt.model_loader.utils.get_model_architecture"
 RUNNER = "sglang.srt.model_executor.model_runner.ModelRunner"
 TOKEN_BYTES = "sglang.srt.model_executor.pool_configurator.DefaultPoolConfigurator._compute_cell_size"
 POOL_BUILDER = "sglang.srt.mem_cache.kv_cache_configurator.KVCacheConfigurator._build_mha_kv_pool"
+REQUEST_CHECK = "sglang.srt.managers.tokenizer_manager.TokenizerManager._validate_one_request"
 _UPDATER = "sglang.srt.model_executor.model_runner_components.weight_updater"
 
 
@@ -54,6 +55,7 @@ def relied_on() -> dict[str, tuple[str, ...]]:
         f"{RUNNER}.check_weights": ("self", "action", "names", "role"),
         TOKEN_BYTES: ("self", "kvc"),
         POOL_BUILDER: ("self", "mha_pool_class"),
+        REQUEST_CHECK: ("self", "obj"),
         "sglang.srt.mem_cache.memory_pool.MHATokenToKVPool._create_buffers_normal": ("self",),
         f"{_UPDATER}._discard_pending_weight_halves": ("model",),
         f"{_UPDATER}.WeightUpdater.begin_weight_update": ("self",),
@@ -79,14 +81,14 @@ def setting(flag: str) -> Any:
         return getattr(get_global_server_args(), name, None)
     from sglang.srt import runtime_context as context
 
-    groups = [getattr(context.get_exec(), group) for group in ("moe", "offload", "features")]
+    groups = [getattr(context.get_exec(), group) for group in ("moe", "offload", "features", "mamba")]
     groups += [context.get_parallel(), context.get_lora(), context.get_spec(), context.get_device()]
-    groups += [context.get_model(), context.get_memory(), context.get_disagg()]
+    groups += [context.get_model(), context.get_memory(), context.get_disagg(), context.get_mm()]
     return next(getattr(group, name) for group in groups if hasattr(group, name))
 
 
 def engine_flags() -> dict[str, object]:
-    flags = {flag: setting(flag) for flag in (*limited_flags("sglang"), "--speculative-algorithm")}
+    flags = {flag: setting(flag) for flag in (*limited_flags("sglang"), "--speculative-algorithm", TEXT_ONLY)}
     if not is_before_1_0() and setting("--device") != "cpu":
         from sglang.srt.model_executor.cuda_graph_config import Backend, Phase, check_cuda_graph_backend
 

@@ -1,4 +1,4 @@
-"""Sends Megatron's attention, with grouped queries or a latent, through `decoder`."""
+"""Sends Megatron's attention, with grouped queries, a latent or the delta rule, through `decoder`."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,12 +7,12 @@ import torch
 from megatron.core.models.common.embeddings import YarnRotaryEmbedding
 from torch import Tensor
 
-from megatron_nvfp4.decoder.attention import attention
+from megatron_nvfp4.decoder.attention import attention, gated
 from megatron_nvfp4.decoder.latent_attention import latent_attention
-from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.formats import CacheFormat
 from megatron_nvfp4.numerics.bitwise import dense
-from megatron_nvfp4.trainer.bitwise.batch import batch_of
+from megatron_nvfp4.trainer.bitwise.batch import batch_of, refuse_extra_inputs
+from megatron_nvfp4.trainer.bitwise.gated_delta import install_gated_delta, is_gated_delta
 from megatron_nvfp4.trainer.bitwise.rotary import built_rotary
 from megatron_nvfp4.trainer.bitwise.tensor_parallel import all_columns, all_tokens
 from megatron_nvfp4.trainer.overrides import extend
@@ -21,12 +21,17 @@ from megatron_nvfp4.trainer.overrides import extend
 def install_attention(chunk: Any) -> None:
     config = chunk.config
     for heads in (layer.self_attention for layer in chunk.decoder.layers):
+        if is_gated_delta(heads):
+            install_gated_delta(heads)
+            continue
         rotary, context = built_rotary(chunk, heads), heads.pg_collection.cp
         if config.multi_latent_attention:
             extend(heads, _LatentAttention)
             extend(heads.linear_kv_up_proj, _Folded)
             heads.bitwise_settings = rotary, heads.softmax_scale, context
         else:
+            if config.attention_output_gate:
+                extend(heads, _OutputGate)
             extend(heads.core_attention, _CoreAttention)
             scale = config.softmax_scale or config.kv_channels**-0.5
             heads.core_attention.bitwise_settings = rotary, scale, context
@@ -41,6 +46,11 @@ class _NoRotation:
         return (None, 1.0) if isinstance(self, YarnRotaryEmbedding) else None
 
 
+class _OutputGate:
+    def _apply_output_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        return gated(x, gate)
+
+
 class _CoreAttention:
     cache_format: CacheFormat | None = None
 
@@ -48,7 +58,7 @@ class _CoreAttention:
         self: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any,
         packed_seq_params: Any = None, **more: Any,
     ) -> Tensor:  # fmt: skip
-        _refuse_if(more.get("attention_bias") is not None or len(key) != len(query))
+        refuse_extra_inputs(more.get("attention_bias"), key if len(key) != len(query) else None)
         (rotary, scale, context), count = self.bitwise_settings, query.shape[1] if query.ndim == 4 else 1
         batch = batch_of(len(query), count, packed_seq_params, context, query.device)
         if self.cache_format:
@@ -61,7 +71,7 @@ class _LatentAttention:
     def forward(
         self: Any, x: Tensor, *_: Any, packed_seq_params: Any = None, **more: Any
     ) -> tuple[Tensor, None]:
-        _refuse_if(any(more.get(name) is not None for name in ("attention_bias", "inference_context")))
+        refuse_extra_inputs(more.get("attention_bias"), more.get("inference_context"))
         config, group, (rotary, scale, context) = self.config, self.pg_collection.tp, self.bitwise_settings
 
         def down(linear: Any, width: int) -> Tensor:
@@ -91,8 +101,3 @@ class _Folded:
     def forward(self: Any, x: Tensor) -> tuple[Tensor, Tensor]:
         fused = hasattr(self, "layer_norm_weight")
         return dense.rms_norm(x, self.layer_norm_weight, self.eps) if fused else x, self.weight
-
-
-def _refuse_if(present: bool) -> None:
-    if present:
-        raise InputError("Bitwise mode covers neither an attention bias nor Megatron's own KV cache.")

@@ -31,6 +31,16 @@ def batch_of(length: int, count: int, packed: Any, context: Any, device: torch.d
     return _batch(WholeSequences(lengths, count, context.rank(), ranks), context, device)
 
 
+def whole_batch(lengths: list[int], count: int, device: torch.device) -> Batch:
+    """For a layer in which a rank has all tokens of its sequences."""
+    return _batch(WholeSequences(tuple(filter(None, lengths)), count), None, device)
+
+
+def refuse_extra_inputs(*inputs: object) -> None:
+    if any(one is not None for one in inputs):
+        raise InputError("Bitwise mode covers neither an attention bias nor Megatron's own KV cache.")
+
+
 @lru_cache(maxsize=4)  # every layer asks for the same
 @torch.inference_mode(False)  # a later pass with gradients may ask too
 def _batch(whole: WholeSequences, context: Any, device: torch.device) -> Batch:

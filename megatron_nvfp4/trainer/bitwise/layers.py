@@ -16,6 +16,7 @@ from megatron_nvfp4.decoder.spec import routing_of
 from megatron_nvfp4.numerics.bitwise import dense, router
 from megatron_nvfp4.numerics.experts import weighted_swiglu
 from megatron_nvfp4.trainer.bitwise.attention import install_attention
+from megatron_nvfp4.trainer.bitwise.gated_delta import is_gated_delta
 from megatron_nvfp4.trainer.bitwise.limits import refuse_hidden_tokens
 from megatron_nvfp4.trainer.bitwise.tensor_parallel import WholeRows, all_tokens, split_logprobs
 from megatron_nvfp4.trainer.overrides import extend
@@ -32,7 +33,7 @@ def install(model: Model) -> None:
             heads = layer.self_attention
             norms += [layer.input_layernorm, layer.pre_mlp_layernorm]
             norms += [getattr(heads, f"{name}_layernorm", None) for name in ("q", "k", "kv")]
-            outputs = [heads.linear_proj]
+            outputs = [heads.out_proj if is_gated_delta(heads) else heads.linear_proj]
             if isinstance(layer.mlp, MoELayer):
                 extend(layer.mlp.router, _Router)
                 extend(layer.mlp.token_dispatcher, _Dispatcher)
@@ -54,7 +55,7 @@ def install(model: Model) -> None:
 
 class _Norm:
     def forward(self: Any, x: Tensor) -> Tensor:
-        return dense.rms_norm(x, self.weight, self.eps)
+        return dense.rms_norm(x, self.weight, self.eps, getattr(self, "zero_centered_gamma", False))
 
 
 class _MLP:

@@ -17,6 +17,7 @@ from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.models.parallelism import Parallelism
 from megatron_nvfp4.targets.limits import Setup, require_within_limits
 from megatron_nvfp4.trainer.bitwise.batch import batch_of
+from megatron_nvfp4.trainer.bitwise.gated_delta import has_known_steps, is_gated_delta
 from megatron_nvfp4.trainer.bitwise.rotary import built_rotary
 from megatron_nvfp4.trainer.sites import BuiltLinear, Model, configs_of, language_models, layers_of
 
@@ -34,12 +35,17 @@ _SETTINGS: dict[str, tuple[str, dict[str, object]]] = {
         "batch_invariant_mode fp32_residual_connection fused_single_qkv_rope fused_residual_rmsnorm "
         "moe_router_fusion moe_shared_expert_overlap moe_paged_stash moe_use_grouped_tensor "
         "fine_grained_activation_offloading defer_embedding_wgrad_compute apply_query_key_layer_scaling "
-        "moe_mlp_glu_interleave_size moe_shared_expert_glu_interleave_size mla_down_proj_fusion",
-        {"params_dtype": torch.bfloat16, "attention_cp_layout": "zigzag"},
+        "moe_mlp_glu_interleave_size moe_shared_expert_glu_interleave_size mla_down_proj_fusion "
+        "gdn_pre_gated_delta_rule_fusion",
+        {
+            "params_dtype": torch.bfloat16,
+            "attention_cp_layout": "zigzag",
+            "linear_cp_mode": "headwise",
+            "linear_cp_layout": "zigzag",
+        },
     ),
     "is not part of the architectures that it covers": (
-        "experimental_attention_variant attention_output_gate window_size "
-        "attn_logit_softcapping qk_l2_norm no_rope_freq rotary_interleaved layernorm_zero_centered_gamma "
+        "window_size attn_logit_softcapping qk_l2_norm no_rope_freq rotary_interleaved "
         "add_bias_linear glu_linear_offset activation_func_clamp_value activation_func_tanh_clamp_scale "
         "moe_num_hash_layers moe_latent_size moe_apply_probs_on_input moe_shortcut_connection "
         "apply_residual_connection_post_layernorm enable_mhc_connections wide_residual use_mup",
@@ -64,7 +70,14 @@ def refuse_uncovered(model: Model) -> None:
                 built_rotary(chunk, layer.self_attention)
     for position, layer in layers_of(model):
         mlp: Any = layer.mlp
-        parts = [(layer.self_attention, _ATTENTIONS), (mlp, MLP | MoELayer)]
+        heads: Any = layer.self_attention
+        parts = [(mlp, MLP | MoELayer)]
+        if not is_gated_delta(heads):
+            parts.insert(0, (heads, _ATTENTIONS))
+        elif not has_known_steps(heads):
+            raise _refusal("the gated delta layers of this release of Megatron", "Use megatron-core 0.21")
+        elif heads.conv1d.bias is not None:
+            raise _refusal(f"the convolution's bias in {position}", "Use Megatron's own layer spec")
         if isinstance(mlp, MoELayer):
             parts += [(mlp.router, TopKRouter), (mlp.experts, TEGroupedMLP | SequentialMLP)]
         for part, covered in parts:
@@ -110,6 +123,7 @@ def _refuse_settings(config: Any) -> None:
         ]
         for name, remedy in wrong:
             raise _refusal(f"config.{name}={getattr(config, name)}, which {reason}", remedy)
+    _refuse_other_attention(config)
     balancing = config.moe_router_load_balancing_type
     if "sinkhorn" in balancing or "quantile_balancing" in balancing:
         raise _refusal(f"routing by {balancing}, which makes a token depend on its batch", "Use a loss")
@@ -117,6 +131,20 @@ def _refuse_settings(config: Any) -> None:
         raise _refusal(f"router scores by {config.moe_router_score_function}", "Use softmax or sigmoid")
     if config.moe_router_dtype == "fp64":
         raise _refusal("config.moe_router_dtype=fp64", "Set it to fp32")
+
+
+def _refuse_other_attention(config: Any) -> None:
+    variant = getattr(config, "experimental_attention_variant", None)
+    has_delta = variant in ("gdn", "gated_delta_net")
+    if variant and not has_delta:
+        raise _refusal(f"config.experimental_attention_variant={variant}", "Turn it off")
+    # Otherwise the sync shifts each gain by one, and the sampler gets it with another rounding.
+    if config.layernorm_zero_centered_gamma != has_delta:
+        what = f"config.layernorm_zero_centered_gamma={config.layernorm_zero_centered_gamma}"
+        raise _refusal(
+            f"{what} in a model {'with' if has_delta else 'without'} gated delta layers",
+            f"Set it to {has_delta}",
+        )
 
 
 def _refusal(what: str, remedy: str) -> InputError:

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from megatron_nvfp4.errors import InputError, RunError
-from megatron_nvfp4.recipe import PrecisionPlan, Recipe, load_recipe
+from megatron_nvfp4.recipe import BF16, PrecisionPlan, Recipe, load_recipe
 from megatron_nvfp4.trainer.bitwise import layers as bitwise_layers
+from megatron_nvfp4.trainer.bitwise.gated_delta import delta_linears
 from megatron_nvfp4.trainer.bitwise.limits import refuse_quantized, refuse_uncovered
 from megatron_nvfp4.trainer.quantize import kv_cache, te_backend, triton_backend
 from megatron_nvfp4.trainer.quantize.backends import Backend, choose_backend
@@ -73,6 +74,8 @@ def apply_plan(
     sites = find_sites(model)
     caches = kv_cache.quantized_caches(model, sites, numbered)
     assignments = [(site, numbered.precision(site.position, site.module)) for site in sites]
+    if bitwise:
+        assignments += [(site, BF16) for site in delta_linears(model)]
     for site, precision in assignments:
         if bitwise:
             triton_backend.check(site)

@@ -117,7 +117,7 @@ class _TEProduct(PortableLinear):
 
     def _normalize(self: Any, x: Tensor) -> Tensor:
         if self.bitwise:
-            return dense.rms_norm(x, self.layer_norm_weight, self.eps)
+            return dense.rms_norm(x, self.layer_norm_weight, self.eps, self.zero_centered_gamma)
         gain = self.layer_norm_weight.float() + self.zero_centered_gamma
         if self.normalization == "RMSNorm":
             normal = functional.rms_norm(x.float(), gain.shape, gain, self.eps)

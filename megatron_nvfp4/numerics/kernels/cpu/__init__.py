@@ -10,6 +10,7 @@ from megatron_nvfp4.numerics.kernels.cpu.convert import (
 )
 from megatron_nvfp4.numerics.kernels.cpu.dense_product import dense_product, head_product
 from megatron_nvfp4.numerics.kernels.cpu.exponentials import attend
+from megatron_nvfp4.numerics.kernels.cpu.gated_delta import convolve, delta_rule
 from megatron_nvfp4.numerics.kernels.cpu.packed_attention import attend_packed
 from megatron_nvfp4.numerics.kernels.cpu.products import (
     packed_input_gradient,
@@ -20,6 +21,7 @@ from megatron_nvfp4.numerics.kernels.cpu.products import (
 from megatron_nvfp4.numerics.kernels.cpu.routing import add_rows, sort_by_expert
 from megatron_nvfp4.numerics.kernels.cpu.rowwise import (
     add_and_norm,
+    gated_norm,
     log_normalizer,
     logprob_gradient,
     rms_norm,
@@ -35,7 +37,10 @@ __all__ = [
     "add_rows",
     "attend",
     "attend_packed",
+    "convolve",
+    "delta_rule",
     "dense_product",
+    "gated_norm",
     "head_product",
     "log_normalizer",
     "logprob_gradient",

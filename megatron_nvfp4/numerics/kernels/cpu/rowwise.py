@@ -17,26 +17,33 @@ def swiglu(hidden: Tensor, probs: Tensor) -> Tensor:
     return (((gate / (1 + exp(-gate))) * up) * probs.float()[:, None]).to(hidden.dtype)
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    wide = x.float()
+def rms_norm(x: Tensor, weight: Tensor, eps: float, zero_centered: bool) -> Tensor:
+    wide, gain = x.float(), weight.float() + 1 if zero_centered else weight.float()
     mean = _sum_by_halves(wide * wide) * (1 / x.shape[1])
-    return ((wide / (mean + eps).double().sqrt().float()) * weight.float()).to(x.dtype)
+    return ((wide / (mean + eps).double().sqrt().float()) * gain).to(x.dtype)
 
 
-def add_and_norm(x: Tensor, branch: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+    normal, wide = rms_norm(x.flatten(0, 1).float(), weight, eps, False).view(x.shape), gate.float()
+    return (normal * (wide / (1 + exp(-wide)))).to(x.dtype).contiguous()
+
+
+def add_and_norm(
+    x: Tensor, branch: Tensor, weight: Tensor, eps: float, zero_centered: bool
+) -> tuple[Tensor, Tensor]:
     total = x + branch
-    return total, rms_norm(total, weight, eps)
+    return total, rms_norm(total, weight, eps, zero_centered)
 
 
 def rotate(
     query: Tensor, key: Tensor, query_gain: Tensor | None, key_gain: Tensor | None, eps: float,
-    table: Tensor, positions: Tensor, interleaved: bool, backwards: bool,
+    zero_centered: bool, table: Tensor, positions: Tensor, interleaved: bool, backwards: bool,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     cos, sin = table[positions][:, None].chunk(2, dim=2)
     sin, width = -sin if backwards else sin, table.shape[1]
 
     def turned(x: Tensor, gain: Tensor | None) -> Tensor:
-        x = x if gain is None else rms_norm(x.flatten(0, 1), gain, eps).view(x.shape)
+        x = x if gain is None else rms_norm(x.flatten(0, 1), gain, eps, zero_centered).view(x.shape)
         dim, shape = (3, (-1, 2)) if interleaved else (2, (2, -1))
         first, second = x[..., :width].unflatten(2, shape).unbind(dim)
         pairs = torch.stack([first * cos - second * sin, second * cos + first * sin], dim)

@@ -5,6 +5,7 @@ from megatron_nvfp4.numerics.kernels.gpu.amax import matrix_amax, row_amax
 from megatron_nvfp4.numerics.kernels.gpu.attention import attend
 from megatron_nvfp4.numerics.kernels.gpu.dense_product import dense_product, head_product
 from megatron_nvfp4.numerics.kernels.gpu.dequantize import widen
+from megatron_nvfp4.numerics.kernels.gpu.gated_delta import convolve, delta_rule
 from megatron_nvfp4.numerics.kernels.gpu.log_softmax import log_normalizer, logprob_gradient
 from megatron_nvfp4.numerics.kernels.gpu.packed_attention import attend_packed
 from megatron_nvfp4.numerics.kernels.gpu.products import (
@@ -20,7 +21,7 @@ from megatron_nvfp4.numerics.kernels.gpu.quantize import (
 )
 from megatron_nvfp4.numerics.kernels.gpu.router import route
 from megatron_nvfp4.numerics.kernels.gpu.routing import add_rows, sort_by_expert
-from megatron_nvfp4.numerics.kernels.gpu.rowwise import add_and_norm, rms_norm, rotate
+from megatron_nvfp4.numerics.kernels.gpu.rowwise import add_and_norm, gated_norm, rms_norm, rotate
 from megatron_nvfp4.numerics.kernels.gpu.steering import steer
 
 __all__ = [
@@ -28,7 +29,10 @@ __all__ = [
     "add_rows",
     "attend",
     "attend_packed",
+    "convolve",
+    "delta_rule",
     "dense_product",
+    "gated_norm",
     "head_product",
     "log_normalizer",
     "logprob_gradient",

@@ -8,7 +8,7 @@ from torch import Tensor
 from megatron_nvfp4.numerics.kernels.gpu.hardware import await_inputs, starts_early
 from megatron_nvfp4.numerics.kernels.gpu.memory import dense, optional_dense
 from megatron_nvfp4.numerics.kernels.gpu.minifloat import bits_of
-from megatron_nvfp4.numerics.kernels.gpu.rowwise import row_tiling
+from megatron_nvfp4.numerics.kernels.gpu.rowwise import row_tiling, sigmoid_of
 from megatron_nvfp4.numerics.kernels.gpu.sums import sum_by_neighbours
 
 _TILE = 128
@@ -41,7 +41,7 @@ def _route(
     expert, choice = tl.arange(0, COLUMNS)[None, :], tl.arange(0, triton.next_power_of_2(TOP))[None, :]
     real = (expert < EXPERTS).broadcast_to(ROWS, COLUMNS)
     values = tl.load(logits + row * EXPERTS + expert, (row < rows) & real, 0.0)
-    merits = _sigmoid(values) if SIGMOID else values
+    merits = sigmoid_of(values) if SIGMOID else values
     if bias is not None:
         merits += tl.load(bias + expert, expert < EXPERTS, 0.0)
     rank = tl.where(real, _rank(merits), 0)
@@ -58,9 +58,9 @@ def _route(
     inside = (row < rows) & (choice < TOP)
     own = tl.load(logits + row * EXPERTS + picked, inside, 0.0)
     if SIGMOID:
-        weights = _sigmoid(own)
+        weights = sigmoid_of(own)
         if NORMALIZES:
-            total = sum_by_neighbours(tl.where(taken, _sigmoid(values), 0.0)) + 1e-20
+            total = sum_by_neighbours(tl.where(taken, sigmoid_of(values), 0.0)) + 1e-20
             weights = tl.div_rn(weights, total.broadcast_to(own.shape))
     else:
         values = tl.where(taken if NORMALIZES else real, values, float("-inf"))
@@ -101,8 +101,3 @@ def _rank(x: tl.tensor) -> tl.tensor:
 def _best(rank: tl.tensor, expert: tl.tensor) -> tl.tensor:
     leads = rank == tl.max(rank, 1, keep_dims=True)
     return tl.min(tl.where(leads, expert, expert.shape[1]), 1, keep_dims=True)
-
-
-@triton.jit
-def _sigmoid(x: tl.tensor) -> tl.tensor:
-    return tl.div_rn(tl.full(x.shape, 1.0, tl.float32), 1 + tl.exp(-x))

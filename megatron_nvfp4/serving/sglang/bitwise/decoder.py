@@ -20,10 +20,12 @@ from torch import Tensor, nn
 from megatron_nvfp4.decoder.attention import Batch
 from megatron_nvfp4.decoder.moe import Projection
 from megatron_nvfp4.decoder.parallel import Group
+from megatron_nvfp4.decoder.weights import attention_of
 from megatron_nvfp4.formats import CacheFormat
 from megatron_nvfp4.numerics.bitwise.attention import Sequences, spans_of
 from megatron_nvfp4.packing.modules import PackedExperts
 from megatron_nvfp4.serving.bitwise import EngineForward
+from megatron_nvfp4.serving.sglang.bitwise.states import PoolStates
 from megatron_nvfp4.serving.sglang.versions import place_of
 
 
@@ -43,14 +45,18 @@ class SGLangForward(EngineForward):
         self._formats = cache_formats
 
     def hidden_states(
-        self, input_ids: Tensor, positions: Tensor, batch: Any, input_embeds: Tensor | None = None,
+        self, input_ids: Tensor, positions: Tensor, forward_batch: Any, input_embeds: Tensor | None = None,
         *_: Any, **__: Any,
     ) -> Tensor:  # fmt: skip
-        x, own = self.body.embed_tokens(input_ids) if input_embeds is None else input_embeds, None
+        x = self.body.embed_tokens(input_ids) if input_embeds is None else input_embeds
+        batch, own = forward_batch, None
         if len(x) and not batch.forward_mode.is_idle():
             slots = get_req_to_token_pool().req_to_token
             cache = partial(self._cache, batch.out_cache_loc, KVWriteLoc(batch.out_cache_loc))
-            own = Batch(positions, slots.shape[1], _sequences(batch, slots), cache, self._formats)
+            # Qwen3.5 has three positions for a token, which differ only in images.
+            positions = positions if positions.ndim == 1 else batch.positions
+            sequences, states = _sequences(batch, slots), PoolStates(batch)
+            own = Batch(positions, slots.shape[1], sequences, cache, self._formats, states)
         if get_parallel().attn_dp_size > 1:
             return self.decoder.hidden_states(x, own, partial(_on_all_tokens, batch))
         return x if own is None else self.decoder.hidden_states(x, own)
@@ -72,7 +78,7 @@ class SGLangForward(EngineForward):
     def _cache(self, lines: Tensor, place: KVWriteLoc, layer: int, /, *new: Tensor) -> tuple[Tensor, ...]:
         if layer in self._formats:
             return (get_token_to_kv_pool().store_rows(layer, lines, *new),)
-        cache, heads = get_kv_layers(), self.body.layers[layer].self_attn
+        cache, heads = get_kv_layers(), attention_of(self.body.layers[layer])
         if len(new) == 1:
             cache.layer(layer).store(heads.attn_mqa, place, new[0], new[0][..., : heads.kv_lora_rank])
             return (cache.read(layer).key(),)
