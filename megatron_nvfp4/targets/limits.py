@@ -279,12 +279,6 @@ BITWISE_LIMITS = (
         "the te back end, whose products no sampler shares",
         "Use auto or triton",
     ),
-    _bitwise(
-        "expert tensor",
-        lambda s: s.trainer.expert_tensor > 1,
-        "parallel.expert_tensor, which splits the experts' sums between ranks",
-        "Use expert parallelism",
-    ),
     _bitwise("vllm", _family_outside_vllm, "the family {} in vLLM", "Use SGLang", "engine", "shapes"),
     _split_by("--decode-context-parallel-size", "1", kind="vllm"),
     _split_by("--prefill-context-parallel-size", "1", kind="vllm"),

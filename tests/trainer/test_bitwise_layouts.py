@@ -1,4 +1,4 @@
-"""Bitwise mode under tensor, sequence and context parallelism."""
+"""Bitwise mode under tensor, sequence, context and expert-tensor parallelism."""
 
 import pytest
 import torch
@@ -60,12 +60,15 @@ def compare(everything, sizes, packed):
     cases = [(family, "nvfp4-rl", {}) for family in FAMILIES] + [("qwen2_moe", everything, {})]
     if "context" not in sizes:
         cases.append(("qwen2_moe", everything, {"sequence_parallel": False}))
+    if "expert_tensor" in sizes:
+        cases = [cases[0], ("qwen2_moe", "mxfp8", {}), ("qwen2_moe", "nvfp4-rl", {"moe_grouped_gemm": False})]
     for family, recipe, overrides in cases:
         order, *whole = outputs(family, recipe, {}, True)
         places, *own = outputs(family, recipe, sizes, packed, **overrides)
         assert order.equal(torch.arange(len(TOKENS), device=current_device()))
         assert all(mine.equal(every[places]) for mine, every in zip(own, whole, strict=True)), family
-    errors = {name: error for one in FAMILIES for name, error in gradient_errors(one, sizes, packed).items()}
+    families = FAMILIES[:1] if "expert_tensor" in sizes else FAMILIES
+    errors = {name: error for one in families for name, error in gradient_errors(one, sizes, packed).items()}
     large = {name: error for name, error in errors.items() if not error < 0.08}
     assert not large, large
 
@@ -74,6 +77,7 @@ def compare(everything, sizes, packed):
     ("ranks", "sizes", "packed"),
     [
         pytest.param(2, {"tensor": 2}, False, marks=pytest.mark.slow),
+        pytest.param(2, {"tensor": 2, "expert_tensor": 2}, True, marks=pytest.mark.long),
         pytest.param(4, {"tensor": 2, "context": 2, "expert": 4}, True, marks=pytest.mark.long),
     ],
 )

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from megatron.core.transformer.mlp import MLP
+from megatron.core.transformer.moe.experts import TEGroupedMLP
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 from torch import Tensor
@@ -18,7 +19,12 @@ from megatron_nvfp4.numerics.experts import weighted_swiglu
 from megatron_nvfp4.trainer.bitwise.attention import install_attention
 from megatron_nvfp4.trainer.bitwise.gated_delta import is_gated_delta
 from megatron_nvfp4.trainer.bitwise.limits import refuse_hidden_tokens
-from megatron_nvfp4.trainer.bitwise.tensor_parallel import WholeRows, all_tokens, split_logprobs
+from megatron_nvfp4.trainer.bitwise.tensor_parallel import (
+    WholeExpertRows,
+    WholeRows,
+    all_tokens,
+    split_logprobs,
+)
 from megatron_nvfp4.trainer.overrides import extend
 from megatron_nvfp4.trainer.sites import Model, language_models, split_of
 
@@ -37,13 +43,15 @@ def install(model: Model) -> None:
             if isinstance(layer.mlp, MoELayer):
                 extend(layer.mlp.router, _Router)
                 extend(layer.mlp.token_dispatcher, _Dispatcher)
+            routed = set(layer.mlp.experts.modules()) if isinstance(layer.mlp, MoELayer) else set()
             for module in layer.mlp.modules():
                 if isinstance(module, MLP):
                     extend(module, _SharedExpert if isinstance(module, SharedExpertMLP) else _MLP)
+                if isinstance(module, MLP | TEGroupedMLP):
                     outputs.append(module.linear_fc2)
             for linear in outputs:
                 if split := split_of(linear):
-                    extend(linear, WholeRows)
+                    extend(linear, WholeExpertRows if linear in routed else WholeRows)
                     linear.bitwise_group = split[1]
         for norm in norms:
             if hasattr(norm, "weight"):  # the others are absent, or fused into a linear

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from megatron.core import tensor_parallel as tp
 from megatron.core.tensor_parallel.mappings import all_to_all_hp2sp
 from torch import Tensor
@@ -9,7 +10,10 @@ from torch.nn.functional import pad
 
 from megatron_nvfp4.numerics.bitwise import dense
 from megatron_nvfp4.numerics.bitwise.logprobs import token_logprobs
-from megatron_nvfp4.numerics.linear import linear
+from megatron_nvfp4.numerics.linear import grouped_linear, linear
+from megatron_nvfp4.numerics.quantizer import quantize_experts
+from megatron_nvfp4.trainer.quantize.weight_quantizer import amax_over
+from megatron_nvfp4.trainer.sites import weights_of
 
 
 class WholeRows:
@@ -24,6 +28,26 @@ class WholeRows:
         return dense.linear(x, weight) if self.numerics.weights is None else linear(
             x, weight, self.numerics
         ), None
+
+
+class WholeExpertRows:
+    """For the experts' second linear, grouped or single. A rank computes some outputs from all inputs.
+
+    Its other outputs are zeros, so the sum that Megatron's dispatcher takes over the ranks does not round.
+    """
+
+    def forward(self: Any, x: Tensor, counts: Tensor | None = None) -> tuple[Tensor, None]:
+        group, shards, fmt = self.bitwise_group, torch.stack(weights_of(self), 1), self.numerics.weights
+        x = tp.all_gather_last_dim_from_tensor_parallel_region(x, group)
+        own = all_to_all_hp2sp(shards, group).unflatten(0, (-1, shards.shape[1]))
+        weights = own.transpose(0, 1).contiguous().unbind()
+        packed = None if fmt is None else quantize_experts(weights, fmt, amax_over(group))
+        counts = torch.full((1,), len(x), device=x.device) if counts is None else counts
+        out, before = (
+            grouped_linear(x, weights, counts, self.numerics, packed=packed),
+            group.rank() * len(own),
+        )
+        return pad(out, (before, len(shards) - before - len(own))), None
 
 
 def all_tokens(x: Tensor, group: Any, sequence_parallel: bool) -> Tensor:
