@@ -61,3 +61,8 @@ def test_a_quantized_cache_is_compared_with_its_recipe_without_one(benchmark):
 def test_sampling_is_compared_with_and_without_bitwise_mode(benchmark):
     output = benchmark("bitwise_cost", "--cases 2x40 --tokens 32")
     assert re.findall(r"(\w+), 2 prompts of 40: [\d.]+ s", output) == ["ordinary", "bitwise"]
+
+
+def test_switching_sides_is_timed_in_steps_without_a_gap(benchmark):
+    output = benchmark("colocation", "--tokens 8 --steps 2")
+    assert len(re.findall(r"gap 0.0: .* Switching took [\d.]+%", output)) == 2
