@@ -22,11 +22,7 @@ def check_trainer(launch: Launch, plan: PrecisionPlan, shapes: ModelShapes, repo
         other_tool="another RL framework" if is_miles(launch) or ROLLOUT_VARIABLE in env else None,
         bitwise=launch.has("--nvfp4-bitwise", "--bitwise") or bitwise_from_environment(env),
         backend=env.get(BACKEND_VARIABLE, backend).strip().lower() if backend == "auto" else backend,
-        trainer=Parallelism(
-            tensor=tensor,
-            context=launch.number("--context-parallel-size", default=1),
-            expert_tensor=launch.number("--expert-tensor-parallel-size", default=tensor),
-        ),
+        trainer=Parallelism(tensor=tensor),
     )
     _report(setup, report)
 

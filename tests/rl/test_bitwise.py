@@ -75,7 +75,7 @@ def test_with_replay_recomputation_several_updates_and_stale_batches(tmp_path):
 
 
 @long
-@pytest.mark.parametrize("layout", ["data", "expert", "pipeline", "tensor", "context"])
+@pytest.mark.parametrize("layout", ["data", "expert", "pipeline", "tensor", "context", "expert_tensor"])
 def test_on_two_ranks(tmp_path, layout):
     more = [] if layout == "data" else [f"parallel.{layout}=2"]
     assert_exact(run_on_ranks(2, train, tmp_path / "run", *settings(tmp_path, "qwen2_moe", *more))[0])
@@ -110,7 +110,6 @@ def test_one_more_rounding_in_the_sampler_brings_the_gap_back_and_stops_the_run(
     [
         ("recipe=nvfp4-rl-no-per-token", "per-tensor activation scales"),
         ("backend=te", "the te back end"),
-        ("parallel.expert_tensor=2", "parallel.expert_tensor"),
         ("bitwise=maybe", "Choose from: true, false, auto"),
     ],
 )
@@ -130,7 +129,6 @@ def test_auto_is_the_default(name):
     [
         ("recipe=nvfp4-rl-no-per-token", "per-tensor activation scales"),
         ("backend=te", "the te back end"),
-        ("parallel.expert_tensor=2", "parallel.expert_tensor"),
     ],
 )
 def test_auto_is_off_for_a_setting_that_is_not_covered(tmp_path, monkeypatch, settings, reason):
@@ -171,7 +169,7 @@ def test_auto_resumes_a_run_as_it_began(tmp_path, monkeypatch, first):
     stored = load_run_config(tmp_path / "run.yaml", ["parallel.tensor=2"])
     assert prepare_run(stored, tmp_path, resume=True).bitwise == (first == "AUTO")
     if first == "AUTO":
-        stored = load_run_config(tmp_path / "run.yaml", ["parallel.expert_tensor=2"])
+        stored = load_run_config(tmp_path / "run.yaml", ["backend=te"])
         with pytest.raises(InputError, match=r"saved in bitwise mode.*bitwise=false"):
             prepare_run(stored, tmp_path, resume=True)
 

@@ -94,7 +94,6 @@ EXAMPLES = {
     "bitwise setting": bitwise(config={"use_sliding_window": True}, trainable=False),
     "bitwise batch scales": bitwise(recipe="nvfp4-rl-no-per-token"),
     "bitwise te": bitwise(backend="te"),
-    "bitwise expert tensor": bitwise(parallel={"expert_tensor": 2}),
     "bitwise vllm": bitwise(family="qwen2_moe", engine="vllm"),
     "bitwise vllm --decode-context-parallel-size": bitwise(engine="vllm", flags="-dcp 2"),
     "bitwise vllm --prefill-context-parallel-size": bitwise(engine="vllm", flags="-pcp 2"),

@@ -14,8 +14,6 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from megatron_nvfp4.errors import InputError
-from megatron_nvfp4.models.parallelism import Parallelism
-from megatron_nvfp4.targets.limits import Setup, require_within_limits
 from megatron_nvfp4.trainer.bitwise.batch import batch_of
 from megatron_nvfp4.trainer.bitwise.gated_delta import has_known_steps, is_gated_delta
 from megatron_nvfp4.trainer.bitwise.rotary import built_rotary
@@ -108,12 +106,6 @@ def refuse_hidden_tokens(chunk: Any, args: tuple, kwargs: dict[str, Any]) -> Non
 
 
 def _refuse_settings(config: Any) -> None:
-    layout = Parallelism(
-        tensor=config.tensor_model_parallel_size,
-        context=config.context_parallel_size,
-        expert_tensor=config.expert_tensor_parallel_size,
-    )
-    require_within_limits(Setup(bitwise=True, trainer=layout))
     for reason, (off, needed) in _SETTINGS.items():
         wrong = [(name, "Turn it off") for name in off.split() if getattr(config, name, None)]
         wrong += [
