@@ -17,6 +17,7 @@ from sglang.srt.layers.moe.token_dispatcher import StandardCombineInput
 from sglang.srt.layers.moe.utils import MoeRunnerBackend
 from sglang.srt.layers.quantization.modelopt_quant import ModelOptNvFp4FusedMoEMethod
 from sglang.srt.layers.rotary_embedding import factory as rotary
+from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
 from sglang.srt.models import qwen2_moe
 from sglang.srt.models.deepseek_common import attention_backend_handler as latent
 from sglang.srt.state_capturer.base import ALLOC_MEMORY_FUNCS
@@ -101,6 +102,8 @@ ModelOptNvFp4FusedMoEMethod.__init__ = construct
 ModelOptNvFp4FusedMoEMethod.create_moe_runner = create_moe_runner
 ModelOptNvFp4FusedMoEMethod.process_weights_after_loading = lambda self, layer: None
 ModelOptNvFp4FusedMoEMethod.apply = apply
+if free_bytes := os.environ.get("MEGATRON_NVFP4_TEST_CACHE_BYTES"):  # a host's own vary by the second
+    KVCacheConfigurator._profile_available_bytes = lambda *_: int(free_bytes)
 
 if __name__ == "__main__":
     reader = argparse.ArgumentParser(add_help=False, allow_abbrev=False)

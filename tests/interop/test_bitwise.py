@@ -2,11 +2,13 @@
 
 import json
 
+import httpx
 import pytest
 import torch
 
 from megatron_nvfp4 import InputError, apply_recipe
 from megatron_nvfp4.models import describe_model, plan_model, read_model_config
+from megatron_nvfp4.models.planning import cache_bytes
 from megatron_nvfp4.numerics import token_logprobs
 from megatron_nvfp4.rl.setup.config import load_run_config
 from megatron_nvfp4.sync import export_checkpoint
@@ -181,8 +183,17 @@ def test_a_quantized_cache(tmp_path, monkeypatch, ranks):
     monkeypatch.setenv(KEY_VARIABLE, KEY)
     recipe = tmp_path / "recipe.yaml"
     recipe.write_text("extends: nvfp4-rl-kv4\nrules: [{layers: 1, modules: kv_cache, precision: bf16}]")
-    with start(tmp_path, "qwen3_moe", recipe, "--chunked-prefill-size", "48", ranks=ranks) as server:
+    monkeypatch.setenv("MEGATRON_NVFP4_TEST_CACHE_BYTES", str(free_bytes := 2**27))
+    monkeypatch.setenv("SGLANG_EXPOSE_OWN_ENV_VARS", "1")
+    flags = "--chunked-prefill-size", "48", "--max-total-tokens", str(free_bytes)
+    with start(tmp_path, "qwen3_moe", recipe, *flags, ranks=ranks) as server:
         check_a_mixed_batch(tmp_path, server, recipe)
+        [state] = httpx.get(f"{server.url}/server_info", trust_env=False).json()["internal_states"]
+        shapes, memory = describe_model(tmp_path / "bf16"), state["memory_usage"]
+        tokens = ranks * free_bytes // cache_bytes(plan_model(recipe, shapes), shapes)
+        assert memory["token_capacity"] == tokens > ranks * free_bytes // cache_bytes(None, shapes)
+        assert memory["kvcache"] == free_bytes / 2**30  # the size of the pool's tensors
+        assert state["env_vars"]["SGLANG_FORCE_COARSE_WAR_BARRIER"] == "True"
         for check in ("digest", "probe"):
             with pytest.raises(InputError, match="computes kv_cache of layer 0 with keys in MXFP8"):
                 run(

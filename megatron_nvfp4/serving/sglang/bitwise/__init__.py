@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_parallel
 from torch import Tensor
 
@@ -23,6 +24,8 @@ def install(runner: Any, served: ServedModel) -> None:
         served.plan.cache_formats, model.model, served.shapes, overrides, get_parallel().attn_tp_size
     )
     model.model.forward = forward.hidden_states
+    # Every layer reads the table of slots. By default, the scheduler rewrites it once a graph has begun.
+    envs.SGLANG_FORCE_COARSE_WAR_BARRIER.set(True)
     # SGLang multiplies by the inverse, which rounds otherwise.
     model.logits_processor.logit_scale = None
     model.logits_processor._compute_lm_head = forward.logits
