@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
+from benchmarks import cache_quality
 from megatron_nvfp4.cli import main
 from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.models import describe_model, plan_model
@@ -62,6 +63,15 @@ def test_the_cost_of_a_quantized_cache(command, model):
     assert plain["kv_cache_bytes"] > eight["kv_cache_bytes"] > four["kv_cache_bytes"]
     assert plain["layers"][-1]["kl"] == 0 < eight["layers"][-1]["kl"]
     assert "KL of the cache alone" in command(line)[1]
+
+
+def test_the_benchmark_of_the_cache_gives_the_probes_kl(command, model, monkeypatch):
+    monkeypatch.setattr(cache_quality, "RUN", 7)
+    report = json.loads(command(f"--model {model} --recipe nvfp4-rl-kv4 {SHORT} --json")[1])
+    sizes = {name: report[name] for name in ("windows", "window_tokens")}
+    request = read_request(str(model), ["nvfp4-rl-kv4"], Path(report["text"]), **sizes)
+    [shares] = cache_quality.kl_of_runs(request).values()
+    assert len(shares) > 2 and shares.sum() == pytest.approx(report["recipes"]["nvfp4-rl-kv4"]["kl"], 1e-4)
 
 
 def test_json_plot_and_a_suggestion_that_exports(command, model):

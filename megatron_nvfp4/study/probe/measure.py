@@ -32,7 +32,7 @@ def measure(
     track: Track = lambda layers, _title: layers,
 ) -> tuple[dict[str, Any], dict[tuple[int, Form], float]]:
     """The report, and the KL of each change to one layer: those that the recipes make, and `candidates`."""
-    model, windows, random = _open(request)
+    model, windows, random = open_model(request)
     bf16 = Variant((UNQUANTIZED,) * model.depth)
     trainers = {name: Variant.of(plan) for name, plan in request.plans.items()}
     own = [(layer, form) for trainer in trainers.values() for layer, form in enumerate(trainer.forms) if form]
@@ -96,7 +96,7 @@ def measure(
     return report, layer_kl
 
 
-def _open(request: Request) -> tuple[LayeredModel, Tensor, bool]:
+def open_model(request: Request) -> tuple[LayeredModel, Tensor, bool]:
     shapes, config = request.shapes, transformers_config(request.shapes)
     folder = weights_folder(request.model, shapes)
     read = (
