@@ -2,7 +2,9 @@
 
 The baselines are BF16: SGLang's Triton `fused_moe` with its tuned settings, where SGLang is installed, and
 PyTorch's grouped GEMM between this package's routing kernels. SGLang's Marlin kernels are timed too; they
-read the same 4-bit weights, but leave activations in BF16. All run under CUDA graphs.
+read the same 4-bit weights, but leave activations in BF16. So is its `fused_moe` in block FP8, with which
+each of our layers is also compared. SGLang logs whether it has tuned settings for that on the GPU at hand.
+All run under CUDA graphs.
 """
 
 import argparse
@@ -13,6 +15,7 @@ from types import SimpleNamespace
 
 import torch
 
+from benchmarks.block_fp8 import BLOCK, encode_fp8
 from benchmarks.expert_block import (
     EXPERTS,
     HIDDEN,
@@ -31,6 +34,8 @@ from megatron_nvfp4.numerics.routing import routed_experts
 from megatron_nvfp4.packing.pack import pack
 
 TOKEN_COUNTS = 1, 16, 64, 256, 512, 4096, 16384
+OURS = {"nvfp4-rl": (WEIGHTS, TOKENS), "nvfp4-w4a16": (WEIGHTS, None), "mxfp8": (MXFP8(), MXFP8())}
+FP8 = "SGLang's FP8 fused_moe"
 
 
 def grouped_gemm(fc1, fc2, x, chosen, probs):
@@ -39,15 +44,21 @@ def grouped_gemm(fc1, fc2, x, chosen, probs):
     return operators.add_rows(baseline(x.index_select(0, tokens), fc1, fc2, offsets, row_probs), rows)
 
 
-def sglang(fc1, fc2):
+def sglang(stacks):
+    """In BF16, and in FP8."""
     from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe
     from sglang.srt.runtime_context import publish
     from sglang.srt.server_args import ServerArgs
 
     publish(ServerArgs(model_path="dummy"), role="scheduler")
     fused_moe.get_parallel = lambda: SimpleNamespace(tp_group=None)  # there are no process groups here
-    return lambda x, chosen, probs: fused_moe.fused_experts_impl(
-        x, fc1, fc2, probs, chosen, filter_expert=False
+
+    def layer(weights, x, chosen, probs, **options):
+        return fused_moe.fused_experts_impl(x, *weights, probs, chosen, filter_expert=False, **options)
+
+    codes, (fc1_scales, fc2_scales) = zip(*map(encode_fp8, stacks), strict=True)
+    return partial(layer, stacks), partial(
+        layer, codes, use_fp8_w8a8=True, w1_scale=fc1_scales, w2_scale=fc2_scales, block_shape=[BLOCK, BLOCK]
     )
 
 
@@ -75,18 +86,15 @@ def ours(stacks, weights, activations):
     return lambda *inputs: routed_experts(*inputs, *packed, activations, activations)
 
 
-def layers():
+def layers(with_marlin=True):
     """The BF16 baselines, and the quantized layers."""
     stacks = random_stacks()
     baselines = {"BF16 grouped GEMM": partial(grouped_gemm, *stacks)}
-    quantized = {
-        "nvfp4-rl": ours(stacks, WEIGHTS, TOKENS),
-        "nvfp4-w4a16": ours(stacks, WEIGHTS, None),
-        "mxfp8": ours(stacks, MXFP8(), MXFP8()),
-    }
+    quantized = {name: ours(stacks, *formats) for name, formats in OURS.items()}
     if find_spec("sglang"):
-        baselines["SGLang's BF16 fused_moe"] = sglang(*stacks)
-        quantized["SGLang's Marlin W4A16"] = marlin(stacks)
+        baselines["SGLang's BF16 fused_moe"], quantized[FP8] = sglang(stacks)
+        if with_marlin:
+            quantized["SGLang's Marlin W4A16"] = marlin(stacks)
     return baselines, quantized
 
 
@@ -112,17 +120,20 @@ def compare(report, baselines, quantized, tokens):
 
     ms = race({name: graph(layer, batches) for name, layer in contenders.items()}, calls=2)
     fastest = min(baselines, key=ms.get)
-    for name in [name for name in ms if name != fastest]:
+    pairs = [(name, fastest) for name in ms if name != fastest] + [(name, FP8) for name in OURS if FP8 in ms]
+    for name, against in pairs:
         work = f"{tokens} token{'s' * (tokens > 1)}, {name}"
-        report.add("Whole layer", work, ms[name] / len(batches), fastest, ms[fastest] / len(batches))
+        report.add("Whole layer", work, ms[name] / len(batches), against, ms[against] / len(batches))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=Path)
-    report = Report(gpu_name(), parser.parse_args().json)
+    parser.add_argument("--no-marlin", action="store_true", help="it takes minutes to compile")
+    arguments = parser.parse_args()
+    report = Report(gpu_name(), arguments.json)
     torch.manual_seed(0)
-    contenders = layers()
+    contenders = layers(not arguments.no_marlin)
     for tokens in TOKEN_COUNTS:
         compare(report, *contenders, tokens)
 

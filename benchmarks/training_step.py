@@ -1,13 +1,16 @@
 """A whole Megatron training step under `nvfp4-rl` against `bf16` on a GPU: time and peak memory.
 
 The model is two layers of Qwen3-30B-A3B, both quantized, with the same share of its vocabulary. A step is
-eight microbatches of 8,192 tokens and one update by Adam.
+eight microbatches of 8,192 tokens and one update by Adam. It has TransformerEngine's modules if that is
+installed. With `--experts 16`, it has the experts and the rows of one rank among eight, without the traffic.
 """
 
+import argparse
 import statistics
 import time
 
 import torch
+from megatron.core.extensions.transformer_engine import HAVE_TE
 
 from benchmarks.measure import gpu_name
 from benchmarks.sync_setup import random_model
@@ -60,5 +63,11 @@ def compare(tokens=8192, **sizes):
 
 
 if __name__ == "__main__":
-    print(gpu_name())
-    compare()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--experts", type=int, default=128)
+    parser.add_argument("--te", action="store_true", help="stop unless TransformerEngine is installed")
+    arguments = parser.parse_args()
+    if arguments.te and not HAVE_TE:
+        parser.error("Megatron cannot import TransformerEngine.")
+    print(f"{gpu_name()}, {'with' if HAVE_TE else 'without'} TransformerEngine, {arguments.experts} experts")
+    compare(num_experts=arguments.experts)

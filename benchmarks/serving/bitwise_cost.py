@@ -11,10 +11,12 @@ from argparse import Namespace
 from contextlib import ExitStack
 
 from benchmarks.serving.random_model import lean_model
-from benchmarks.serving.rollouts import fill, prompts_of
+from benchmarks.serving.rollouts import prompts_of
 from benchmarks.serving.server import Server, command_line, model_config, weightless_checkpoint, work_folder
+from megatron_nvfp4.models import plan_model
 from megatron_nvfp4.models.parallelism import Parallelism
-from megatron_nvfp4.trainer.ranks import megatron_ranks
+from megatron_nvfp4.sync import SGLangEngine, WeightSync
+from megatron_nvfp4.trainer.ranks import free_memory, megatron_ranks
 
 MODES = ("ordinary", "bitwise")
 CASES = ["1x16", "8x16", "32x16", "64x16", "256x16", "1x4096", "8x4096", "32x4096"]
@@ -24,6 +26,14 @@ def seconds(server, prompts, tokens):
     start = time.perf_counter()
     server.generate(prompts, tokens)
     return time.perf_counter() - start
+
+
+def fill(server, chunks, config, recipe):
+    engine = SGLangEngine(server.url, check="digest")
+    sizes = {"bucket_bytes": 2**27, "staging_bytes": 2**28, "delta": False}
+    with WeightSync(chunks, plan_model(recipe, config), [engine], config, **sizes) as sync:
+        print(f"{recipe}: the weights took {sync.update().paused_seconds:.1f} s")
+    free_memory()
 
 
 def start(mode, arguments, folder, cases):

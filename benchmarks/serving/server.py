@@ -104,9 +104,10 @@ class Server:
     def settings(self):
         return self._client.get("server_info").raise_for_status().json()
 
-    def generate(self, prompts, tokens, temperature=1.0, **options):
+    def generate(self, prompts, tokens, temperature=1.0, flush=True, **options):
         """From an empty cache, and with logprobs, as RL needs them."""
-        self._client.post("flush_cache?timeout=10").raise_for_status()
+        if flush:
+            self._client.post("flush_cache?timeout=10").raise_for_status()
         sampling = {"max_new_tokens": tokens, "temperature": temperature, "ignore_eos": True}
         body = {"input_ids": prompts, "sampling_params": sampling, "return_logprob": True, **options}
         return [

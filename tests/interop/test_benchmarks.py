@@ -8,6 +8,9 @@ import sys
 
 import pytest
 
+from benchmarks.serving.random_checkpoint import FP8, write_checkpoint
+from megatron_nvfp4.checkpoints.hugging_face import HuggingFaceSource
+from megatron_nvfp4.models import describe_model
 from tests.interop.environments import ROOT, sglang_python
 from tests.interop.sglang_server import free_port
 from tests.support.models import config_of
@@ -54,8 +57,22 @@ def test_rollouts_are_compared_with_bf16(benchmark):
 
 def test_a_quantized_cache_is_compared_with_its_recipe_without_one(benchmark):
     recipes = "--recipe nvfp4-rl-kv4 --against nvfp4-rl"
-    output = benchmark("rollouts", f"{recipes} --sequences 4 --tokens 4 --long-tokens 0 --rounds 1")
-    assert re.findall(r"(.+): [\d.]+ times NVFP4-RL", output) == ["4 sequences"]
+    sizes = "--sequences 4 --tokens 64 --long-tokens 400 --midpoint --rounds 1"
+    output = benchmark("rollouts", f"{recipes} {sizes}")
+    cases = re.findall(r"(.+): [\d.]+ times NVFP4-RL", output)
+    assert cases == ["4 sequences", "the middle of responses of 400 tokens"]
+
+
+def test_the_fp8_baseline_has_the_weights_of_the_others(tmp_path):
+    config = config_of("qwen3_moe", hidden_size=256, moe_intermediate_size=128, head_dim=64)
+    shapes = describe_model(config)
+    for name in ("bf16", FP8):
+        write_checkpoint(tmp_path / name, config, name)
+    exact, rounded = (HuggingFaceSource(tmp_path / name, shapes).read for name in ("bf16", FP8))
+    for linear in shapes.linears:
+        name = f"{linear.name_of(1)}.weight"
+        error = (rounded(name) - exact(name)).float().norm() / exact(name).float().norm()
+        assert 0.02 < error < 0.03 if linear.module else error == 0
 
 
 def test_sampling_is_compared_with_and_without_bitwise_mode(benchmark):
