@@ -81,8 +81,8 @@ def test_on_two_ranks(tmp_path, layout):
     assert_exact(run_on_ranks(2, train, tmp_path / "run", *settings(tmp_path, "qwen2_moe", *more))[0])
 
 
-@long
-@pytest.mark.parametrize("layout", [pytest.param("tensor", marks=pytest.mark.slow), "context"])
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["tensor", "context"])
 def test_gated_delta_layers_on_two_ranks(tmp_path, layout):
     more = f"parallel.{layout}=2", "recompute=true", "optimizer.distributed=true"
     assert_exact(run_on_ranks(2, train, tmp_path / "run", *settings(tmp_path, "qwen3_next", *more))[0])

@@ -3,6 +3,7 @@
 Both sides share the kernels, so each comparison is also shown to see faults in them.
 """
 
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -10,11 +11,12 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from megatron_nvfp4 import InputError, apply_recipe
+from megatron_nvfp4 import InputError, RunError, apply_recipe
+from megatron_nvfp4.decoder.gated_delta import DeltaHeads
 from megatron_nvfp4.models import read_model_config
 from megatron_nvfp4.numerics.bitwise import dense, operators
 from megatron_nvfp4.sampler.fixed_shapes import FixedShapes
-from megatron_nvfp4.trainer.bitwise import attention
+from megatron_nvfp4.trainer.bitwise import attention, delta_check
 from megatron_nvfp4.trainer.bitwise import gated_delta as in_megatron
 from megatron_nvfp4.trainer.ranks import current_device
 from megatron_nvfp4.trainer.sequences import SequenceLayout
@@ -141,6 +143,23 @@ def test_the_sampler_s_comparison_sees_it_lose_its(folders, monkeypatch, lost):
     monkeypatch.setattr(FixedShapes, "_layer_states", forgetful)
     prefill, *steps = kl_from_transformers(folders["qwen3_next"], monkeypatch).mean(0)
     assert prefill < MEAN_KL < min(steps)
+
+
+@pytest.mark.parametrize(
+    "fault", [None, "rate of decay", "strength of writing", "window", "gate of the norm"]
+)
+def test_a_device_whose_kernels_differ_from_the_cpu_s_is_refused(monkeypatch, fault):
+    faults = [fault, None]
+
+    def sample(*arguments, right=delta_check._sample):
+        with monkeypatch.context() as device:
+            if own := faults.pop(0):
+                FAULTS[own](device)
+            return right(*arguments)
+
+    monkeypatch.setattr(delta_check, "_sample", sample)
+    with pytest.raises(RunError, match="gated delta kernels are wrong") if fault else nullcontext():
+        delta_check.require_cpu_values.__wrapped__(DeltaHeads(128, 128, 2), 4, current_device())
 
 
 def test_a_gated_delta_layer_that_is_not_understood_is_refused(monkeypatch):

@@ -16,6 +16,7 @@ from megatron_nvfp4.decoder.gated_delta import DeltaHeads, DeltaWeights, gated_d
 from megatron_nvfp4.numerics.bitwise.autograd import with_gradient_of
 from megatron_nvfp4.numerics.bitwise.gated_delta import gated_norm
 from megatron_nvfp4.trainer.bitwise.batch import refuse_extra_inputs, whole_batch
+from megatron_nvfp4.trainer.bitwise.delta_check import require_cpu_values
 from megatron_nvfp4.trainer.overrides import extend
 from megatron_nvfp4.trainer.sites import BuiltLinear, Model, layers_of
 
@@ -71,6 +72,8 @@ class _GatedDelta:
         lengths = [length] if edges is None else [end - start for start, end in pairwise(edges.tolist())]
         batch, sizes = whole_batch(lengths, count, projected.device), self._get_feat_dim_split(ranks)
         heads = DeltaHeads(self.key_head_dim, self.value_head_dim, self.num_value_heads // self.num_key_heads)
+        if projected.is_cuda:
+            require_cpu_values(heads, self.conv_kernel_dim, projected.device)
         own = partial(get_parameter_local_cp, dim=0, cp_group=group)
         sections = list(self.in_proj_split_sections[:3])
 
