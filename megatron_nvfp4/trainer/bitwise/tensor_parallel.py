@@ -37,7 +37,7 @@ class WholeExpertRows:
     """
 
     def forward(self: Any, x: Tensor, counts: Tensor | None = None) -> tuple[Tensor, None]:
-        group, shards, fmt = self.bitwise_group, torch.stack(weights_of(self), 1), self.numerics.weights
+        group, shards, fmt = self.bitwise_group, torch.stack([*weights_of(self)], 1), self.numerics.weights
         x = tp.all_gather_last_dim_from_tensor_parallel_region(x, group)
         own = all_to_all_hp2sp(shards, group).unflatten(0, (-1, shards.shape[1]))
         weights = own.transpose(0, 1).contiguous().unbind()
