@@ -47,7 +47,7 @@ def add_recipe_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentPa
 
 def miles_init(args: argparse.Namespace) -> None:
     """For miles' `--custom-megatron-init-path`."""
-    from megatron_nvfp4.hosts.rollout import engine_quantizes, refuse_bf16_rollout
+    from megatron_nvfp4.hosts.rollout import engine_quantizes, require_recipe_s_format
     from megatron_nvfp4.hosts.selection import select_from_environment
 
     select_from_environment("miles")
@@ -55,8 +55,8 @@ def miles_init(args: argparse.Namespace) -> None:
         from megatron_nvfp4.hosts.miles import prove_updates
 
         prove_updates(args)
-    elif _miles_samples_in_bf16(args):
-        refuse_bf16_rollout("miles")
+    elif getattr(args, "hf_checkpoint", None) and not args.debug_train_only:
+        require_recipe_s_format("miles", _served_by_miles(args))
 
 
 def register_nemo_rl_worker() -> None:
@@ -67,10 +67,14 @@ def register_nemo_rl_worker() -> None:
     environments[f"{__name__}.nemo_rl.PolicyWorker"] = environments[parent]
 
 
-def _miles_samples_in_bf16(args: argparse.Namespace) -> bool:
-    if not getattr(args, "hf_checkpoint", None) or args.debug_train_only or args.sglang_quantization:
-        return False
-    return "quantization_config" not in describe_model(args.hf_checkpoint).text_config
+def _served_by_miles(args: argparse.Namespace) -> str:
+    from megatron_nvfp4.checkpoints.hugging_face import declared_quantization
+
+    declared = declared_quantization(describe_model(args.hf_checkpoint))
+    method = args.sglang_quantization or declared.get("quant_method") or "bf16"
+    if "fp4" in f"{method} {declared.get('quant_algo')}".lower():
+        return "nvfp4"
+    return "mxfp8" if "mxfp8" in f"{method} {declared.get('quant_algo')}".lower() else method
 
 
 class _SelectRecipe(argparse.Action):

@@ -13,19 +13,16 @@ from torch import Tensor
 
 from megatron_nvfp4.errors import InputError, RunError
 from megatron_nvfp4.hosts.rollout import digest_table
-from megatron_nvfp4.targets.engine import CONFIRM_ACTION
-from megatron_nvfp4.targets.settings import RECIPE_VARIABLE, ROLLOUT_VARIABLE
+from megatron_nvfp4.targets.engine import CONFIRM_ACTION, UNCONFIRMED
+from megatron_nvfp4.targets.framework_limits import MILES_TRANSPORT, require_within_framework_limits
 from megatron_nvfp4.transfer.digest_table import DigestTable
 
 type Bucket = list[tuple[str, Tensor]]
 
 
 def prove_updates(args: Namespace) -> None:
-    if not args.colocate and args.update_weight_transfer_mode != "broadcast":
-        raise InputError(
-            f"The serving plugin quantizes whole BF16 tensors, which {args.update_weight_transfer_mode} "
-            "does not send. Use --update-weight-transfer-mode broadcast, or --colocate."
-        )
+    if not args.colocate:
+        require_within_framework_limits("miles", {MILES_TRANSPORT: args.update_weight_transfer_mode}.get)
     actor.UpdateWeightFromTensor, actor.UpdateWeightFromDistributed = ColocatedUpdater, BroadcastUpdater
 
 
@@ -50,16 +47,12 @@ class _Proving:
             try:  # without the plugin, SGLang would have skipped the digests
                 ray.get([engine.check_weights.remote(action=CONFIRM_ACTION) for engine in self._engines])
             except Exception as error:
-                raise RunError(
-                    "An engine did not confirm that it holds the trainer's bytes; its log says why. It needs "
-                    f"this package, {RECIPE_VARIABLE} and {ROLLOUT_VARIABLE}=1."
-                ) from error
+                raise RunError(UNCONFIRMED) from error
 
     def _with_digests(self, bucket: Bucket) -> Bucket:
         if self._table is None:
             return bucket
-        watched = list(self._table.watch(bucket))
-        return [self._table.take(), *watched]  # first, since miles packs a bucket without padding
+        return [*self._table.watch(bucket), self._table.take()]
 
 
 class ColocatedUpdater(_Proving, actor.UpdateWeightFromTensor):

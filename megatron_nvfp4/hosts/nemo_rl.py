@@ -9,6 +9,9 @@ from nemo_rl.models.policy.utils import get_runtime_env_for_policy_worker
 from nemo_rl.models.policy.workers.megatron_policy_worker import MegatronPolicyWorkerImpl
 from torch import Tensor
 
+from megatron_nvfp4.targets.framework_limits import require_within_framework_limits
+from megatron_nvfp4.targets.nemo_rl import ENGINE, PER_TOKEN_ROLLOUT
+
 
 @ray.remote(runtime_env=get_runtime_env_for_policy_worker("megatron_policy_worker"))
 class PolicyWorker(MegatronPolicyWorkerImpl):
@@ -17,12 +20,10 @@ class PolicyWorker(MegatronPolicyWorkerImpl):
     _blank_digests: tuple[str, Tensor] | None = None
 
     def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
-        from megatron_nvfp4.hosts.rollout import refuse_bf16_rollout
         from megatron_nvfp4.hosts.selection import select_from_environment
 
         select_from_environment("nemo-rl")
-        if _samples_in_bf16(config.get("generation") or {}):
-            refuse_bf16_rollout("nemo-rl")
+        _require_recipe_in_engine(config)
         super().__init__(config, *args, **kwargs)
 
     def prepare_refit_info(self) -> Any:
@@ -46,8 +47,21 @@ class PolicyWorker(MegatronPolicyWorkerImpl):
             self._blank_digests = name, torch.zeros_like(tensor)
 
 
-def _samples_in_bf16(generation: dict[str, Any]) -> bool:
-    """With the Megatron back end, the trainer's own model samples."""
-    own_nvfp4 = (generation.get("nvfp4_pertoken_rollout") or {}).get("enabled") or generation.get("quant_cfg")
-    in_fp8 = (generation.get("vllm_cfg") or {}).get("precision") == "fp8"
-    return generation.get("backend") in ("vllm", "sglang") and not (own_nvfp4 or in_fp8)
+def _require_recipe_in_engine(config: dict[str, Any]) -> None:
+    from megatron_nvfp4.hosts.rollout import engine_quantizes, require_recipe_s_format
+
+    def value_of(key: str) -> Any:
+        value: Any = {"policy": config}
+        for name in key.split("."):
+            value = (value or {}).get(name)
+        return value
+
+    if engine_quantizes():
+        require_within_framework_limits("nemo-rl", value_of)
+    elif value_of("policy.generation.backend") not in (None, "megatron"):  # there the policy itself samples
+        served = "bf16"
+        if value_of(PER_TOKEN_ROLLOUT) or value_of("policy.generation.quant_cfg"):
+            served = "nvfp4"
+        elif value_of(f"{ENGINE}.precision") == "fp8":
+            served = "mxfp8" if value_of(f"{ENGINE}.is_mx") else "fp8"
+        require_recipe_s_format("nemo-rl", served)

@@ -20,13 +20,15 @@ def engine_quantizes() -> bool:
     return is_switched_on(ROLLOUT_VARIABLE, os.environ)
 
 
-def refuse_bf16_rollout(target: str) -> None:
-    """For a job whose engine would get BF16, and serve it."""
+def require_recipe_s_format(target: str, served: str) -> None:
+    """For a job whose engine has no plugin, and would serve the format `served`."""
     recipe = load_recipe(os.environ[RECIPE_VARIABLE])
-    if recipe.precisions and ROLLOUT_VARIABLE not in os.environ:
+    formats = {precision.format for precision in recipe.precisions}
+    if formats and served not in formats and ROLLOUT_VARIABLE not in os.environ:
         raise InputError(
-            f"The trainer would compute '{recipe.name}', and the rollout engine BF16. Use the settings of "
-            f"`megatron-nvfp4 emit --for {target} --plugin`, or set {ROLLOUT_VARIABLE}=0 to accept that."
+            f"The trainer would compute '{recipe.name}', and the rollout engine {served.upper()}. Use the "
+            f"settings of `megatron-nvfp4 emit --for {target} --plugin`, or set {ROLLOUT_VARIABLE}=0 to "
+            "accept that."
         )
 
 

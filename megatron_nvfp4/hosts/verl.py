@@ -6,34 +6,54 @@ digests, so a job in which the rest of this failed stops at its first rollout.
 
 import os
 import sys
+from collections.abc import Callable
 from importlib import import_module
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from typing import Any
 
-from megatron_nvfp4.targets.settings import RECIPE_VARIABLE, ROLLOUT_VARIABLE
-
-_ENGINES = "verl.workers.engine.megatron"
-_OUR_ENGINE = "megatron_nvfp4.hosts.verl_engine"
+from megatron_nvfp4.targets.framework_limits import VERL_ROLLOUT, require_within_framework_limits
+from megatron_nvfp4.targets.settings import RECIPE_VARIABLE, ROLLOUT_VARIABLE, is_switched_on
 
 
-class _AfterMegatronEngines(MetaPathFinder):
-    """Ours is imported only after verl's own, since rollout servers should not load Megatron."""
+class _AfterImport(MetaPathFinder):
+    """Waits until verl imports a module itself, since rollout servers should not load Megatron."""
+
+    def __init__(self, module: str, then: Callable[[Any], object]) -> None:
+        self._module, self._then = module, then
+
+    def install(self) -> None:
+        if self._module in sys.modules:
+            self._then(sys.modules[self._module])
+        else:
+            sys.meta_path.insert(0, self)
 
     def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
-        if name != _ENGINES:
+        if name != self._module:
             return None
         sys.meta_path.remove(self)
         spec: Any = find_spec(name)
         execute = spec.loader.exec_module
-        spec.loader.exec_module = lambda module: (execute(module), import_module(_OUR_ENGINE))
+        spec.loader.exec_module = lambda module: (execute(module), self._then(module))
         return spec
+
+
+def refuse_trtllm(*_: Any, **__: Any) -> None:
+    require_within_framework_limits("verl", {VERL_ROLLOUT: "trtllm"}.get)
+
+
+def _register_engine(_: Any) -> None:
+    import_module("megatron_nvfp4.hosts.verl_engine")
+
+
+def _register_rollouts(rollouts: Any) -> None:
+    if is_switched_on(ROLLOUT_VARIABLE, os.environ):
+        rollouts._ROLLOUT_REGISTRY["sglang", "async"] = "megatron_nvfp4.hosts.verl_sglang.ConfirmingAdapter"
+        rollouts._ROLLOUT_REGISTRY["trtllm", "async"] = f"{__name__}.refuse_trtllm"
 
 
 if os.environ.get(RECIPE_VARIABLE):
     os.environ.setdefault(ROLLOUT_VARIABLE, "1")  # the engines' processes inherit it
-    if _ENGINES in sys.modules:
-        import_module(_OUR_ENGINE)
-    else:
-        sys.meta_path.insert(0, _AfterMegatronEngines())
+    _AfterImport("verl.workers.engine.megatron", _register_engine).install()
+    _AfterImport("verl.workers.rollout.base", _register_rollouts).install()

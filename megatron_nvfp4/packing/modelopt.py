@@ -41,7 +41,7 @@ def field_name(name: str, field: str) -> str:
 def outer_scale(amax: Tensor, ceiling: Tensor | int) -> Tensor:
     """`weight_scale_2`. It is 1 for a matrix of zeros, since engines take its reciprocal."""
     # On a GPU, dividing by a plain number multiplies by its rounded reciprocal.
-    divisor = torch.as_tensor(ceiling, dtype=torch.float32, device=amax.device)
+    divisor = ceiling if isinstance(ceiling, Tensor) else torch.full_like(amax, ceiling, dtype=torch.float32)
     return torch.where(amax == 0, 1.0, amax / divisor)
 
 
@@ -49,7 +49,7 @@ def amax_of(outer: Tensor, ceiling: int) -> Tensor:
     """The amax that gave this `weight_scale_2`."""
     product = outer * ceiling
     rounded = product.bfloat16().float()  # an amax is one of the BF16 weights
-    return torch.where(outer_scale(rounded, torch.full_like(outer, ceiling)) == outer, rounded, product)
+    return torch.where(outer_scale(rounded, ceiling) == outer, rounded, product)
 
 
 def model_tensors(shapes: ModelShapes) -> Iterator[tuple[str, tuple[int, ...]]]:

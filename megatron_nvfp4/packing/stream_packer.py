@@ -14,6 +14,8 @@ from megatron_nvfp4.packing.tensor_names import NamedTensor
 
 # Matrices wait until there are enough for an efficient kernel.
 _BATCH_BYTES = 256 * 2**20
+# The same for those that need no copy to wait. The host's time goes with the number of batches.
+_LASTING_BATCH_BYTES = 1024 * 2**20
 # Past this, parts that wait for their partner go to the host: a sender may send every gate before any up.
 _WAITING_BYTES = 1024 * 2**20
 
@@ -43,7 +45,7 @@ class StreamPacker:
         self._parts[key][weight.template] = tensor
         self._added.add(key)
         self._added_bytes += tensor.nbytes
-        if self._added_bytes >= _BATCH_BYTES:
+        if self._added_bytes >= (_LASTING_BATCH_BYTES if lasts_until_flush else _BATCH_BYTES):
             self.flush()
 
     def flush(self) -> None:

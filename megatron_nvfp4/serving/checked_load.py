@@ -5,6 +5,7 @@ quantizes is packed on its way in.
 """
 
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from megatron_nvfp4.models.shapes import EXPERT
 from megatron_nvfp4.packing.modelopt import ScaleGroup, scale_groups
 from megatron_nvfp4.packing.stream_packer import StreamPacker
 from megatron_nvfp4.packing.tensor_names import NamedTensor, TensorNames
+from megatron_nvfp4.serving.joined_parts import JoinedParts
 from megatron_nvfp4.serving.parameter_map import ParameterMap, ParameterSlice
 from megatron_nvfp4.serving.served_model import ServedModel
 from megatron_nvfp4.transfer.digest import Digests
@@ -27,6 +29,7 @@ class CheckedLoad:
         self._names = TensorNames(served.shapes, parameter_map.wholes)
         self._packer = StreamPacker(_batched(served), parameter_map.device, self._write_packed)
         self._fp8 = served.fp8_block and Fp8Stream(served.fp8_block, parameter_map.device)
+        self._joined = JoinedParts(parameter_map)
         self._needed = dict.fromkeys(
             (held.region.name, expert)
             for held in parameter_map.all
@@ -59,8 +62,17 @@ class CheckedLoad:
             else:
                 for part in parts:
                     if self._take(part, is_list):
-                        yield part.name, part.tensor
+                        yield from self._joined.add(part.name, part.tensor)
         self._packer.flush()
+
+    @contextmanager
+    def noting_failure(self) -> Iterator[None]:
+        """Engines report an exception and go on, although a tensor may then count without being held."""
+        try:
+            yield
+        except Exception as error:
+            self._errors.append(f"a load failed with {type(error).__name__}")
+            raise
 
     def finish(self) -> list[str]:
         """What was wrong since the last call. A load that never began lacks nothing."""
@@ -71,6 +83,7 @@ class CheckedLoad:
         ]
         if len(self._missing) < len(self._needed):
             problems += [f"{name.replace(EXPERT, str(expert))} is missing" for name, expert in self._missing]
+        problems += self._joined.finish()
         self._packer.clear()
         self._missing, self._errors = dict(self._needed), []
         return problems

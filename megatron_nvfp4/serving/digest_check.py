@@ -11,7 +11,7 @@ from megatron_nvfp4.packing.modelopt import field_name, scale_groups, stored_fie
 from megatron_nvfp4.serving.parameter_map import ParameterMap
 from megatron_nvfp4.serving.served_model import ServedModel
 from megatron_nvfp4.targets.settings import ROLLOUT_VARIABLE, is_switched_on
-from megatron_nvfp4.transfer.digest_table import PLAN_KEY, digest_matrices, key_of, plan_digest
+from megatron_nvfp4.transfer.digest_table import PLAN_KEY, digest_matrices, key_of, plan_digest, read_table
 
 _logger = logging.getLogger(__name__)
 
@@ -20,13 +20,18 @@ class DigestCheck:
     def __init__(self, parameter_map: ParameterMap, served: ServedModel) -> None:
         self._parameter_map, self._served = parameter_map, served
         self._required = is_switched_on(ROLLOUT_VARIABLE, os.environ)
+        self._has_proved = self._is_checkpoint = False
         self._sent: dict[int, int] = {}
 
     def add(self, table: Tensor) -> None:
-        self._sent.update((key, digest) for key, digest in table.tolist() if key)
+        self._sent.update(read_table(table))
+
+    def expect_checkpoint(self) -> None:
+        """No trainer sends the next update, so it has no digests: miles evaluates from saved checkpoints."""
+        self._is_checkpoint = True
 
     def clear(self) -> None:
-        self._sent = {}
+        self._sent, self._is_checkpoint = {}, False
 
     def problems(self) -> list[str]:
         """Of an update that has arrived whole."""
@@ -36,7 +41,7 @@ class DigestCheck:
                 f"it came without the trainer's digests, so '{recipe}' may not have reached the trainer. "
                 f"Take both sides' settings from `megatron-nvfp4 emit --plugin`"
             )
-            return [missing] * self._required
+            return [missing] * (self._required and not (self._has_proved or self._is_checkpoint))
         if self._sent.get(key_of(PLAN_KEY)) != plan_digest(self._served.plan, self._served.shapes):
             return [f"the trainer computes another recipe than '{recipe}'. Give both sides the same one"]
         held = self._digests()
@@ -45,8 +50,8 @@ class DigestCheck:
             for (name, expert), digest in held.items()
             if self._sent.get(key_of(name, expert)) != digest
         ]
-        if not problems:
-            self._required = False
+        if not (problems or self._has_proved):
+            self._has_proved = True
             # A warning, since frameworks hide anything less.
             _logger.warning(
                 "megatron_nvfp4: %d matrices in '%s' have the trainer's digests.", len(held), recipe

@@ -41,7 +41,7 @@ class ServedWeights:
     def load(self, weights: Iterable[tuple[str, Tensor]], *arguments: Any, **options: Any) -> Any:
         self.receiver.forget()
         self._updating = True
-        with torch.no_grad():
+        with torch.no_grad(), self._checked.noting_failure():
             others = self._checked.sift(self._without_digests(weights), isinstance(weights, list))
             # Most buckets hold only experts, and an engine's loader walks the whole model at each call.
             first = next(others, None)
@@ -55,6 +55,7 @@ class ServedWeights:
         if self._started:
             return
         self.require_whole_checkpoint()
+        self._digests.clear()
         self._started = True
         rearranged = self._checked.rearranged()
         self.parameter_map.problems += [f"the engine's loader rearranges {name}" for name in rearranged]
@@ -74,6 +75,11 @@ class ServedWeights:
         self._updating = False
         self._digests.clear()
         return problems
+
+    def begin_checkpoint(self) -> None:
+        """For when the engine reads the next update from disk."""
+        self.end_update()
+        self._digests.expect_checkpoint()
 
     def require_whole_checkpoint(self) -> None:
         if problems := self.end_update():

@@ -28,6 +28,10 @@ PLUGIN = "megatron_nvfp4"
 """The serving plugin's name, as a value of an engine's `--quantization`."""
 CONFIRM_ACTION = f"{PLUGIN}_confirm"
 """An action of SGLang's /weights_checker, which fails unless the plugin may serve its weights."""
+UNCONFIRMED = (
+    "An SGLang engine did not confirm that it holds the trainer's bytes; its log says why. It needs this "
+    f"package, {RECIPE_VARIABLE} and {ROLLOUT_VARIABLE}=1, a BF16 checkpoint, and no other quantization."
+)
 # NCCL's ranks must agree on it. SGLang sets 0 for itself unless it is given.
 NCCL_VARIABLES = {"NCCL_CUMEM_ENABLE": "0"}
 _NVLINK_BETWEEN_NODES = ("gb200", "gb300")

@@ -2,12 +2,14 @@
 
 The trainer packs the tensors as they leave, under the plan that its model runs, and sends their digests after
 them as one more tensor. So any transport carries the proof. Each row is a key and a digest: first the plan's,
-then one for each quantized matrix. A row of zeros says nothing.
+then one for each quantized matrix. A row of zeros says nothing. Each byte travels as a BF16 number, since
+some transports convert every tensor to that type, or do not align wider ones.
 """
 
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -25,12 +27,18 @@ TABLE_NAME = "megatron_nvfp4.digests"
 PLAN_KEY = "the plan"
 
 
+@cache
 def key_of(name: str, expert: int = 0) -> int:
     return _hash([name, expert])
 
 
 def plan_digest(plan: PrecisionPlan, shapes: ModelShapes) -> int:
     return _hash(forward_numerics(plan, shapes))
+
+
+def read_table(table: Tensor) -> dict[int, int]:
+    """Each key's digest."""
+    return {key: digest for key, digest in table.to(torch.uint8).view(torch.int64).tolist() if key}
 
 
 def digest_matrices(stacks: list[Tensor]) -> Tensor:
@@ -51,7 +59,8 @@ class DigestTable:
         self._names = TensorNames(shapes, (name for name, _ in model_tensors(shapes)))
         self._packer, self._device = StreamPacker(scale_groups(plan, shapes), device, self._digest), device
         self._plan_row = key_of(PLAN_KEY), plan_digest(plan, shapes)
-        self._rows: list[tuple[int, int]] = []
+        self._keys: list[int] = []
+        self._digests: list[Tensor] = []
 
     def watch(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         """Hands each on as it is."""
@@ -64,14 +73,15 @@ class DigestTable:
     def take(self) -> tuple[str, Tensor]:
         """The tensor to send, about the matrices that were completed since the last call."""
         self._packer.flush()
-        rows, self._rows = self._rows, []
-        return TABLE_NAME, torch.tensor([self._plan_row, *rows], device=self._device)
+        digests = torch.cat(self._digests).tolist() if self._digests else []
+        rows = [self._plan_row, *zip(self._keys, digests, strict=True)]
+        self._keys, self._digests = [], []
+        return TABLE_NAME, torch.tensor(rows, device=self._device).view(torch.uint8).bfloat16()
 
     def _digest(self, name: str, first_expert: int, fields: dict[str, Tensor]) -> None:
         digests = digest_matrices([as_bytes(stack) for stack in fields.values()])
-        self._rows += [
-            (key_of(name, expert), one) for expert, one in enumerate(digests.tolist(), first_expert)
-        ]
+        self._keys += [key_of(name, first_expert + place) for place in range(len(digests))]
+        self._digests.append(digests)
 
 
 def _hash(content: object) -> int:

@@ -2,10 +2,11 @@
 
 import argparse
 import io
+import json
 import os
 import re
 import sys
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import nullcontext, redirect_stderr, redirect_stdout
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ import pytest
 from megatron_nvfp4 import hosts
 from megatron_nvfp4.checkpoints.record import read_record
 from megatron_nvfp4.cli import main
+from tests.models.configs import small_config
 from tests.support.ranks import run_on_ranks
 
 SCRIPT = Path(__file__).with_name("pretrain_tiny.py")
@@ -129,3 +131,27 @@ def test_a_worker_without_the_variable_says_so(monkeypatch):
     monkeypatch.delenv("MEGATRON_NVFP4_RECIPE", raising=False)
     with pytest.raises(ValueError, match="MEGATRON_NVFP4_RECIPE is not set in this worker"):
         hosts.miles_init(argparse.Namespace())
+
+
+@pytest.mark.parametrize(
+    ("recipe", "declared", "flag", "served"),
+    [
+        ("nvfp4-rl", None, None, "BF16"),
+        ("nvfp4-rl", {"quant_method": "fp8"}, None, "FP8"),
+        ("nvfp4-rl", None, "mxfp8", "MXFP8"),
+        ("nvfp4-rl", {"quant_method": "modelopt", "quant_algo": "NVFP4"}, None, None),
+        ("nvfp4-rl", None, "nvfp4_online", None),
+        ("mxfp8", {"quant_method": "mxfp8"}, None, None),
+        ("bf16", None, None, None),
+    ],
+)
+def test_miles_engines_must_serve_the_recipe_s_format(tmp_path, monkeypatch, recipe, declared, flag, served):
+    config = small_config("qwen3_moe") | ({"quantization_config": declared} if declared else {})
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    args = argparse.Namespace(hf_checkpoint=str(tmp_path), debug_train_only=False, sglang_quantization=flag)
+    monkeypatch.setattr("megatron_nvfp4.hosts.selection.select_from_environment", lambda _: None)
+    monkeypatch.setenv("MEGATRON_NVFP4_RECIPE", recipe)
+    with pytest.raises(ValueError, match=f"and the rollout engine {served}") if served else nullcontext():
+        hosts.miles_init(args)
+    monkeypatch.setenv("MEGATRON_NVFP4_ROLLOUT", "0")
+    hosts.miles_init(args)

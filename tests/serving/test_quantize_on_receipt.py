@@ -37,14 +37,16 @@ class Server:
 
     def __init__(self, checkpoint, ranks=1, device="cpu"):
         served = ServedModel.read(str(checkpoint), Engine())
+        self.calls = []
         self.ranks = [self._rank(served, rank, ranks, device) for rank in range(ranks)]
         self.device = device
 
-    @staticmethod
-    def _rank(served, rank, ranks, device):
+    def _rank(self, served, rank, ranks, device):
         def engine_s_loader(weights):
             names = TensorNames(served.shapes, state.parameter_map.wholes)
+            self.calls.append([])
             for name, tensor in weights:
+                self.calls[-1].append(name)
                 region = state.parameter_map.wholes[names.read(name, tensor)[0].template]
                 data = as_bytes(tensor.to(getattr(torch, region.dtype))[None])
                 state.parameter_map.write(RegionUpdate(region, data))
@@ -137,7 +139,7 @@ def test_block_fp8(tmp_path, monkeypatch):
 def test_gates_that_wait_for_their_partners_leave_the_device(model, monkeypatch, device):
     folder, tensors = model
     monkeypatch.setattr(stream_packer, "_WAITING_BYTES", 2 * tensors[GATE].nbytes)
-    monkeypatch.setattr(stream_packer, "_BATCH_BYTES", 3 * tensors[GATE].nbytes)
+    monkeypatch.setattr(stream_packer, "_LASTING_BATCH_BYTES", 3 * tensors[GATE].nbytes)
     server = Server(folder, device=device)
     before = torch.cuda.memory_allocated() if device == "cuda" else 0
     server.send({name: tensor for name, tensor in tensors.items() if ".gate_proj" in name})
@@ -174,6 +176,32 @@ def test_half_a_matrix_is_seen_after_a_whole_update_too(model):
         Server(folder).send(tensors).send({GATE: -tensors[GATE]}).serve()
 
 
+def test_the_engine_s_loader_gets_a_joined_parameter_s_tensors_in_one_call(tmp_path, monkeypatch):
+    """Before 1.0, SGLang drops these two if they come apart, and verl's buckets may end between them."""
+    monkeypatch.setenv(RECIPE_VARIABLE, "nvfp4-rl")
+    tensors = random_tensors(config := config_of("deepseek_v3"))
+    server = Server(folder := save(tmp_path / "model", config, tensors))
+    pair = [f"model.layers.1.self_attn.{part}.weight" for part in ("q_a_proj", "kv_a_proj_with_mqa")]
+    assert server.send(shuffled(tensors), bucket=1).serve() == exported(folder, "nvfp4-rl")
+    assert pair in server.calls
+    with pytest.raises(RunError, match=f"{pair[0]} came without the rest"):
+        server.send(tensors).send({pair[0]: tensors[pair[0]]}).serve()
+
+
+def test_an_update_whose_last_tensor_the_engine_failed_to_load_is_not_served(model, monkeypatch):
+    def out_of_memory(_):
+        raise torch.OutOfMemoryError
+
+    folder, tensors = model
+    last = {"model.norm.weight": tensors.pop("model.norm.weight")}
+    server = Server(folder).send(tensors)
+    monkeypatch.setattr(server.ranks[0].parameter_map, "write", out_of_memory)
+    with pytest.raises(torch.OutOfMemoryError):
+        server.send(last)
+    with pytest.raises(RunError, match="a load failed with OutOfMemoryError"):
+        server.serve()
+
+
 def test_discarded_weights_are_not_served(model):
     folder, tensors = model
     server = Server(folder).send(tensors)
@@ -205,6 +233,23 @@ def test_the_trainer_s_digests_prove_an_update(model, monkeypatch, caplog, devic
     server.send(proved).serve()
     assert "18 matrices in 'nvfp4-rl' have the trainer's digests" in caplog.text
     server.send(tensors).serve()
+
+
+def test_digests_survive_a_transport_that_converts_every_tensor(model, monkeypatch, caplog):
+    folder, tensors = model
+    monkeypatch.setenv(ROLLOUT_VARIABLE, "1")
+    Server(folder).send({name: one.bfloat16() for name, one in with_digests(tensors).items()}).serve()
+    assert "have the trainer's digests" in caplog.text
+
+
+def test_a_checkpoint_needs_no_digests_and_stands_in_for_none(model, monkeypatch):
+    folder, tensors = model
+    monkeypatch.setenv(ROLLOUT_VARIABLE, "1")
+    server = Server(folder)
+    server.ranks[0].begin_checkpoint()
+    server.send(tensors).serve()
+    with pytest.raises(RunError, match="without the trainer's digests"):
+        server.send(tensors).serve()
 
 
 def test_the_variable_must_not_contradict_an_export(model, monkeypatch, tmp_path):

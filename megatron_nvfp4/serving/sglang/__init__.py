@@ -25,7 +25,9 @@ def _register() -> None:
         versions.before_sleep(): hooks.before_sleep,
         f"{versions.RUNNER}.check_weights": hooks.check_weights,
     }
-    if not versions.is_before_1_0():
+    if versions.is_before_1_0():
+        wrappers |= {versions.DISK_LOAD: hooks.load_checkpoint}
+    else:
         wrappers |= {versions.TOKEN_BYTES: hooks.token_bytes, versions.POOL_BUILDER: hooks.build_pool}
         wrappers |= {versions.REQUEST_CHECK: hooks.check_request}
     for target, wrapper in wrappers.items():

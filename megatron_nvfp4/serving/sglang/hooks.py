@@ -59,6 +59,12 @@ def after_first_load(original: Callable[..., Any], runner: Any, *arguments: Any,
     return result
 
 
+def load_checkpoint(original: Callable[..., Any], model: nn.Module, *arguments: Any, **options: Any) -> Any:
+    if weights := getattr(model, PLUGIN, None):
+        weights.begin_checkpoint()
+    return original(model, *arguments, **options)
+
+
 def forward(original: Callable[..., Any], runner: Any, *arguments: Any, **options: Any) -> Any:
     if weights := getattr(runner.model, PLUGIN, None):
         weights.require_servable()
@@ -129,7 +135,7 @@ class SGLangWeights(ServedWeights, nn.Module):
         nn.Module.__init__(self)
         super().__init__(model, config, versions.place_of, versions.this_rank())
         self.bitwise = bitwise_from_environment()
-        model.begin_full_weight_load = self.end_update
+        model.begin_full_weight_load = self.begin_checkpoint
         model.validate_loaded_weights = self.require_whole_checkpoint
 
     def start_in(self, runner: Any) -> None:

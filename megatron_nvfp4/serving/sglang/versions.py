@@ -12,6 +12,7 @@ from megatron_nvfp4.targets.limits import NO_PREFILL_GRAPHS, TEXT_ONLY, Engine, 
 TESTED = ("0.5.12", "0.5.16", "1.0.1")
 LOADER = "sglang.srt.model_loader.loader"
 CHOOSER = "sglang.srt.model_loader.utils.get_model_architecture"
+DISK_LOAD = f"{LOADER}.DefaultModelLoader.load_weights_and_postprocess"
 RUNNER = "sglang.srt.model_executor.model_runner.ModelRunner"
 TOKEN_BYTES = "sglang.srt.model_executor.pool_configurator.DefaultPoolConfigurator._compute_cell_size"
 POOL_BUILDER = "sglang.srt.mem_cache.kv_cache_configurator.KVCacheConfigurator._build_mha_kv_pool"
@@ -46,6 +47,7 @@ def relied_on() -> dict[str, tuple[str, ...]]:
     }
     if is_before_1_0():
         return functions | {
+            DISK_LOAD: ("model",),
             f"{RUNNER}.check_weights": ("self", "action"),
             "sglang.srt.server_args.get_global_server_args": (),
         }
