@@ -20,6 +20,7 @@ from megatron_nvfp4.models import plan_model
 from megatron_nvfp4.models.shapes import ModelShapes
 from megatron_nvfp4.recipe import Recipe
 from megatron_nvfp4.targets.miles import SCALE_WARNING
+from megatron_nvfp4.targets.settings import ROLLOUT_VARIABLE, is_switched_on
 
 
 def audit(
@@ -39,6 +40,7 @@ def audit(
             "no-input", "Nothing was audited. Give --trainer-env, --rollout-env, --te-config or --checkpoint."
         )
     in_miles = any(launch and is_miles(launch) for launch in (trainer, rollout))
+    job = rollout
     trainer, rollout = trainer and trainer_launch(trainer), rollout and sampler_launch(rollout, shapes)
     for doubt in dict.fromkeys(doubt for launch in (trainer, rollout) if launch for doubt in launch.doubts):
         report.warning("script", doubt)
@@ -79,6 +81,9 @@ def audit(
         sampler_flags.check_method(sampler, sides, report)
         served = sampler.recipe or (checkpoint and checkpoint.recipe) or recipe
         limits.check_sampler(sampler, plan_model(served, shapes) if served else None, report)
+        limits.check_policy(sampler, report)
+        if job and is_switched_on(ROLLOUT_VARIABLE, ((trainer and trainer.env) or {}) | sampler.env):
+            limits.check_framework(job, report)
 
     compare.compare_quantizers(sides, report, through_plugin=bool(sampler and sampler.plugin))
     compare.compare_layers(sides, shapes, report)

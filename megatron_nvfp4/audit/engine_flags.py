@@ -7,6 +7,7 @@ from typing import Any
 from megatron_nvfp4.audit.launch import Launch, flag_name
 from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.targets.limits import NO_PREFILL_GRAPHS, limited_flags
+from megatron_nvfp4.targets.server_flags import policy_flags
 
 ENGINES = ("sglang", "vllm")
 SGLANG_FLAGS = ("--moe-runner-backend", "--tp-size", "--tp", "--ep-size", "--model-path")
@@ -72,13 +73,14 @@ def in_full(launch: Launch) -> Launch:
 def flag_values(launch: Launch, engine: str) -> dict[str, object]:
     """Each flag's last value, under its name in targets/limits.py. A switch is True."""
     values: dict[str, object] = {}
+    known = {*limited_flags(engine), *policy_flags(engine), *_ALIASES[engine]}
     for word, following in zip(launch.words, [*launch.words[1:], "--"], strict=False):
         if name := flag_name(word):
             name = name.partition(".")[0]
             value: object = word.partition("=")[2] if "=" in word else following.startswith("--") or following
             if engine == "vllm" and name.startswith("--no-"):
                 name, value = f"--{name[5:]}", False
-            meant = [flag for flag in (*limited_flags(engine), *_ALIASES[engine]) if flag.startswith(name)]
+            meant = [flag for flag in known if flag.startswith(name)]
             name = meant[0] if len(meant) == 1 and name.startswith("--") else name
             values[_ALIASES[engine].get(name, name)] = value
     if engine == "sglang" and "--cuda-graph-config" not in values:

@@ -1,6 +1,8 @@
-"""Reports what `targets.limits` would refuse when the job starts."""
+"""Reports what the tables of limits in `targets/` would refuse when the job starts."""
 
+from megatron_nvfp4.audit.engine_flags import flag_values
 from megatron_nvfp4.audit.frameworks.miles import is_miles
+from megatron_nvfp4.audit.frameworks.overrides import Overrides
 from megatron_nvfp4.audit.launch import Launch
 from megatron_nvfp4.audit.report import Report
 from megatron_nvfp4.audit.sampler import Sampler
@@ -8,8 +10,12 @@ from megatron_nvfp4.models.parallelism import Parallelism
 from megatron_nvfp4.models.shapes import ModelShapes
 from megatron_nvfp4.recipe import PrecisionPlan
 from megatron_nvfp4.targets.bitwise import bitwise_from_environment
+from megatron_nvfp4.targets.framework_limits import FRAMEWORK_LIMITS, MILES_TRANSPORT, framework_refusals
 from megatron_nvfp4.targets.limits import Setup, refusals
+from megatron_nvfp4.targets.server_flags import policy_refusals
 from megatron_nvfp4.targets.settings import BACKEND_VARIABLE, ROLLOUT_VARIABLE
+
+_WITH_OWN_WARNING = ("--dtype", "--kv-cache-dtype")  # in sampler_flags.py
 
 
 def check_trainer(launch: Launch, plan: PrecisionPlan, shapes: ModelShapes, report: Report) -> None:
@@ -33,6 +39,28 @@ def check_sampler(sampler: Sampler, plan: PrecisionPlan | None, report: Report) 
         _report(Setup(plan=plan, shapes=sampler.shapes, bitwise=bitwise, engine=engine), report)
     elif sampler.flags_known:
         _report(Setup(plan=plan, other_tool=f"{sampler.engine} without the serving plugin"), report)
+
+
+def check_policy(sampler: Sampler, report: Report) -> None:
+    """Only this package's own sync refuses these, so in a framework or without the plugin they are a risk."""
+    in_our_sync = sampler.plugin and ROLLOUT_VARIABLE not in sampler.env
+    flags = flag_values(sampler.launch, sampler.engine)
+    for flag, refusal in policy_refusals(sampler.engine, "A server", flags):
+        if in_our_sync:
+            report.error("limit", str(refusal))
+        elif flag not in _WITH_OWN_WARNING:
+            report.warning("limit", str(refusal))
+
+
+def check_framework(launch: Launch, report: Report) -> None:
+    """For the command line of a job whose engines have the plugin."""
+    keys = Overrides(launch)
+    mode = None if launch.has("--colocate") else launch.choice(MILES_TRANSPORT)
+    for framework in FRAMEWORK_LIMITS:
+        for refusal in framework_refusals(
+            framework, lambda key: mode if key == MILES_TRANSPORT else keys.peek(key)
+        ):
+            report.error("limit", str(refusal))
 
 
 def _report(setup: Setup, report: Report) -> None:

@@ -1,3 +1,4 @@
+import os
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -60,11 +61,15 @@ def emit(
     """
     from megatron_nvfp4.models import describe_model, plan_model
     from megatron_nvfp4.recipe import load_recipe
+    from megatron_nvfp4.targets.emit import FRAMEWORKS
     from megatron_nvfp4.targets.emit import emit as emit_settings
-    from megatron_nvfp4.targets.settings import Request
+    from megatron_nvfp4.targets.settings import Request, Settings
 
     loaded = load_recipe(recipe)
     shapes = describe_model(model)
+    # Without --out, only sourcing writes a file, and into a folder that is not that of Ray's workers.
+    own = Path(os.path.expanduser(recipe))  # noqa: PTH111 (Path's version raises for unknown users)
+    names_own = out is None and (as_json or target.strip().lower() in FRAMEWORKS) and own.is_file()
     request = Request(
         plan=plan_model(loaded, shapes),
         shapes=shapes,
@@ -73,10 +78,14 @@ def emit(
         plugin=plugin,
         bitwise=bitwise,
         folder=out.resolve() if out else Path(),
+        recipe_file=own.resolve() if names_own else None,
     )
     settings = emit_settings(target, request)
     if out:
         _write_files(out, settings.files, overwrite)
+    elif as_json and (named := settings.named_files()):
+        unwritten = f"The settings name {' and '.join(named)}. Write that from `files`, or add --out."
+        settings += Settings(warnings=[unwritten])
     for warning in settings.warnings:
         print(f"warning: {printable(warning)}", file=sys.stderr)
     if as_json:

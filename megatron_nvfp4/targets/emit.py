@@ -28,6 +28,7 @@ TARGETS: dict[str, Callable[[Request], Settings]] = {
     "verl": emit_verl,
     "vllm": emit_vllm,
 }
+FRAMEWORKS = ("miles", "nemo-rl", "verl")
 
 
 def emit(target: str, request: Request) -> Settings:
@@ -54,7 +55,7 @@ def emit(target: str, request: Request) -> Settings:
 
 
 def _require_our_cache(target: str, request: Request) -> None:
-    if target in ("miles", "nemo-rl", "verl"):
+    if target in FRAMEWORKS:
         require_within_limits(Setup(plan=request.plan, other_tool=target))
     elif not request.plugin:
         require_within_limits(Setup(plan=request.plan, other_tool=f"{target} without --plugin"))

@@ -47,6 +47,8 @@ def recipe_variable(request: Request) -> Settings:
     recipe = request.plan.recipe
     if recipe.name in shipped_recipes() and load_recipe(recipe.name) == recipe:
         return Settings(env={RECIPE_VARIABLE: recipe.name})
+    if request.recipe_file:
+        return Settings(env={RECIPE_VARIABLE: str(request.recipe_file)})
     env = {RECIPE_VARIABLE: str(request.folder / RECIPE_FILE)}
     return Settings(env=env, files={RECIPE_FILE: recipe.to_yaml()})
 

@@ -1,8 +1,12 @@
-"""Flags under which any server, with or without the plugin, samples another policy than the trainer's."""
+"""Flags under which any server, with or without the plugin, samples another policy than the trainer's.
 
-from collections.abc import Mapping
+`launch`, `train` and the sync refuse them, and `audit` reports them. A server that only serves may have them,
+so unlike the rows of limits.py they do not stop the plugin.
+"""
 
-from megatron_nvfp4.errors import InputError
+from collections.abc import Iterator, Mapping
+
+from megatron_nvfp4.errors import Refusal
 
 _STORES = "it keeps the keys and values of prefixes through an update, so samples would use earlier weights"
 _ROUNDS, _LAYERS = "it rounds what the trainer does not", "it changes what the layers compute"
@@ -34,9 +38,21 @@ _FLAGS: dict[str, dict[str, tuple[str, ...]]] = {
 }
 
 
-def require_trainers_policy(kind: str, server: str, flags: Mapping[str, object]) -> None:
-    """`flags` has each one's value, as it was written or as the engine parsed it."""
+def policy_flags(kind: str) -> list[str]:
+    return list(_FLAGS[kind])
+
+
+def policy_refusals(kind: str, server: str, flags: Mapping[str, object]) -> Iterator[tuple[str, Refusal]]:
+    """Each with its flag. `flags` has each one's value, as it was written or as the engine parsed it."""
     for flag, (reason, *harmless) in _FLAGS[kind].items():
         if (value := str(flags.get(flag)).lower()) not in (*_UNSET, *harmless):
             given = flag if value == "true" or flag.endswith("-config") else f"{flag} {value}"
-            raise InputError(f"{server} cannot sample for RL with {given}: {reason}. Leave that flag out.")
+            yield (
+                flag,
+                Refusal(f"{server} cannot sample for RL with {given}: {reason}", "Leave that flag out"),
+            )
+
+
+def require_trainers_policy(kind: str, server: str, flags: Mapping[str, object]) -> None:
+    for _, refusal in policy_refusals(kind, server, flags):
+        raise refusal

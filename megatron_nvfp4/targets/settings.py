@@ -40,6 +40,8 @@ class Request:
     """None: in an engine with the plugin, if it can."""
     folder: PurePath = field(default_factory=PurePath)
     """Where the files will lie, for the flags that name them."""
+    recipe_file: PurePath | None = None
+    """The user's own, to be named instead of a resolved copy among the files."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,16 +62,20 @@ class Settings:
             warnings=self.warnings + other.warnings,
         )
 
+    def named_files(self) -> dict[str, str]:
+        """Those that a flag or a variable points to."""
+        words = [*self.args, *self.env.values()]
+        return {name: text for name, text in self.files.items() if any(name in word for word in words)}
+
     def to_shell(self, *, write_files: bool) -> str:
         """Bash that exports the variables, fills RECIPE_ARGS and can write the files that those name."""
         lines = [f"# {' '.join(note.split())}" for note in self.notes]
         lines += [f"export {name}={shlex.quote(value)}" for name, value in self.env.items()]
-        for name, text in self.files.items():
-            if write_files and any(name in word for word in [*self.args, *self.env.values()]):
-                end = "END"
-                while end in text.splitlines():
-                    end += "_"
-                lines += [f"cat > {shlex.quote(name)} <<'{end}'", text.removesuffix("\n"), end]
+        for name, text in self.named_files().items() if write_files else ():
+            end = "END"
+            while end in text.splitlines():
+                end += "_"
+            lines += [f"cat > {shlex.quote(name)} <<'{end}'", text.removesuffix("\n"), end]
         flags = "".join(
             f"{'\n  ' if word[:2] in ('--', '++') else ' '}{shlex.quote(word)}" for word in self.args
         )

@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 import yaml
 
-from megatron_nvfp4 import load_recipe
+from megatron_nvfp4 import InputError, load_recipe
+from megatron_nvfp4.targets.framework_limits import FRAMEWORK_LIMITS
 from tests.targets.cases import emitted, found, run_audit
 
 PER_TOKEN = """--quantization-config '{"moe": {"activation": "nvfp4_per_token"}}'"""
@@ -160,3 +161,35 @@ def test_variables_for_miles_trainer_do_not_reach_its_engines(tmp_path):
     script = """python train.py --train-env-vars '{"FLASHINFER_NVFP4_4OVER6": "1"}' --sglang-ep-size 1"""
     errors = found(run_audit(tmp_path, rollout=script, recipe=load_recipe("nvfp4-rl")))
     assert "FLASHINFER_NVFP4_4OVER6 is unset" in errors["activation-four-over-six"]
+
+
+@pytest.mark.parametrize(
+    ("target", "more", "message"),
+    [
+        *(
+            (target, f"{key} {value}" if target == "miles" else f"++{key}={value}", f"{key}={value} {reason}")
+            for target, rows in FRAMEWORK_LIMITS.items()
+            for key, (reason, _, *values) in rows.items()
+            for value in values
+        ),
+        ("verl", "actor_rollout_ref.rollout.pipeline_model_parallel_size=2", "--pipeline-parallel-size"),
+        ("nemo-rl", "policy.generation.vllm_cfg.pipeline_parallel_size=2", "--pipeline-parallel-size"),
+        ("nemo-rl", "policy.generation.vllm_cfg.expert_parallel_size=8", "--data-parallel-size"),
+    ],
+)
+def test_a_framework_s_setting_that_stops_its_job_is_an_error(target, more, message, tmp_path):
+    settings = emitted(target, plugin=True)
+    assert run_audit(tmp_path, settings, settings).findings == []
+    changed = replace(settings, args=[*settings.args, *more.split()])
+    assert message in found(run_audit(tmp_path, changed, changed))["limit"]
+
+
+def test_a_pasted_no_break_space_does_not_hide_the_recipe(tmp_path):
+    config = "policy:\n  megatron_cfg:\n    env_vars:\n      MEGATRON_NVFP4_RECIPE:\u00a0nvfp4-rl\n"
+    with pytest.raises(InputError, match=r"no-break space .* follows 'MEGATRON_NVFP4_RECIPE:'"):
+        run_audit(tmp_path, config, config)
+
+
+def test_an_engine_that_audit_does_not_know_is_not_taken_for_sglang(tmp_path):
+    script = "MEGATRON_NVFP4_RECIPE=nvfp4-rl python run_grpo.py policy.generation.backend=other"
+    assert found(run_audit(tmp_path, rollout=script, recipe=load_recipe("nvfp4-rl"))) == {}

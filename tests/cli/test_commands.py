@@ -73,6 +73,21 @@ def test_emit_replaces_another_file_only_when_told(command, tmp_path):
     assert (command(f"{line} --overwrite")[0], file.read_text()) == (0, emitted)
 
 
+@pytest.mark.parametrize("options", ["sglang --plugin --json", "verl", "nemo-rl --plugin", "miles --plugin"])
+def test_emit_names_a_recipe_that_any_folder_finds_without_sourcing(command, tmp_path, options):
+    (tmp_path / "mine.yaml").write_text(
+        "extends: nvfp4-rl\nrules: [{layers: 1, modules: [shared_experts], precision: nvfp4}]"
+    )
+    code, out, _ = command(f"emit mine.yaml --model . --for {options}")
+    assert code == 0 and str(tmp_path / "mine.yaml") in out and "resolved_recipe" not in out
+
+
+def test_emit_says_when_its_json_names_a_file_that_nothing_wrote(command):
+    line = "emit nvfp4-rl --model . --for megatron --json"
+    assert "name te_precision.yaml" in json.loads(command(line)[1])["warnings"][0]
+    assert json.loads(command(f"{line} --out files")[1])["warnings"] == []
+
+
 def test_emit_then_audit(command, tmp_path):
     for target in ("megatron", "sglang"):
         code, out, _ = command(f"emit nvfp4-rl --model . --for {target} --out files")

@@ -42,10 +42,19 @@ def sampler(keys: Overrides, shapes: ModelShapes) -> Launch:
     if backend != "vllm":
         return keys.unknown_engine(backend)
     env = keys.section(f"{ENGINE}.env_vars") | {ENGINE_VARIABLE: "vllm"}
-    words = keys.flags(ENGINE, "tensor_parallel_size", "kv_cache_dtype") + _quantization(keys, shapes)
-    words += ["--enable-expert-parallel"] * (keys.take(f"{ENGINE}.expert_parallel_size") not in (None, "1"))
+    words = keys.flags(ENGINE, "tensor_parallel_size", "pipeline_parallel_size", "kv_cache_dtype")
+    words += _quantization(keys, shapes) + _expert_parallelism(keys)
     words += keys.flags(ENGINE_OPTIONS)
     return keys.side(words and ["vllm", "serve", *words], env, _GENERATION, without=f"{_GENERATION}.sglang")
+
+
+def _expert_parallelism(keys: Overrides) -> list[str]:
+    """Where it is wider than tensor parallelism, NeMo-RL makes up the rest with data parallelism."""
+    sizes = Launch(source=keys.launch.source)
+    sizes.words = keys.flags(ENGINE, "expert_parallel_size", "tensor_parallel_size")
+    experts, tensor = (sizes.number(f"--{kind}-parallel-size", default=1) for kind in ("expert", "tensor"))
+    data = [f"--data-parallel-size={experts // tensor}"] * (experts > tensor)
+    return ["--enable-expert-parallel", *data] if experts > 1 else []
 
 
 def _quantization(keys: Overrides, shapes: ModelShapes) -> list[str]:

@@ -84,4 +84,4 @@ class Overrides:
         doubt = (
             f"{self.launch.source} samples with {name}, and audit reads only SGLang's and vLLM's settings."
         )
-        return replace(self.launch, words=[], doubts=[*self.launch.doubts, doubt])
+        return replace(self.launch, words=[], env=None, doubts=[*self.launch.doubts, doubt])

@@ -30,6 +30,8 @@ def sampler(keys: Overrides) -> Launch:
         return keys.unknown_engine(engine)
     words = [engine, "serve", *keys.flags(ROLLOUT, "dtype", "data_parallel_size")]
     words.append(f"--tensor-parallel-size={keys.take(f'{ROLLOUT}.tensor_model_parallel_size') or 2}")
+    if stages := keys.take(f"{ROLLOUT}.pipeline_model_parallel_size"):
+        words.append(f"--pipeline-parallel-size={stages}")
     if (experts := keys.take(f"{ROLLOUT}.expert_parallel_size")) not in (None, "1"):
         words.append("--enable-expert-parallel" if engine == "vllm" else f"--ep-size={experts}")
     method = keys.take(f"{ROLLOUT}.quantization") or "unquant"

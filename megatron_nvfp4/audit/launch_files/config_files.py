@@ -16,6 +16,7 @@ from megatron_nvfp4.files.yaml import parse_yaml, read_yaml
 
 FRAMEWORK_KEYS = ("policy", "defaults", "actor_rollout_ref")
 _VERL_DEFAULTS = re.compile(r"_self_|ppo_(megatron_)?trainer(\.yaml)?")
+_KEY_AS_TEXT = re.compile(r"[^=]+=(\w+):\u00a0")
 _UNFOLLOWED = ("--config-name", "-cn", "--config-file", "--yaml-cfg")
 
 
@@ -48,7 +49,13 @@ def framework_overrides(document: Document, folder: Path, launch: Launch) -> lis
             f"{document.place(())} inherits from {others[0]} through Hydra, which audit does not follow. "
             "Give the output of `--cfg job`."
         )
-    return list(_overrides(document.data, ""))
+    words = list(_overrides(document.data, ""))
+    if joined := next(filter(None, map(_KEY_AS_TEXT.match, words)), None):
+        raise InputError(
+            f"{document.place(())}: a no-break space (U+00A0) follows '{joined[1]}:', which makes that line "
+            "one text. Replace it with a plain space."
+        )
+    return words
 
 
 def _named(launch: Launch, flag: str) -> tuple[Document, Path] | None:
