@@ -1,25 +1,26 @@
-"""Times a BF16 update of vLLM's model, with the serving plugin and without it, and measures its memory.
+"""Times a BF16 update of an engine's model, with the serving plugin and without it, and measures its memory.
 
-    python -m benchmarks.serving.bf16_updates
+    python -m benchmarks.serving.bf16_updates [--engine sglang]
 
-It calls what verl and NeMo-RL call: `load_weights` for each bucket, then vLLM's post-processing. The buckets
-are on the GPU already. Their transfer costs both sides the same, and would bring the ratio nearer to 1.
+In vLLM it calls what verl and NeMo-RL call: `load_weights` for each bucket, then vLLM's post-processing. The
+buckets are on the GPU already. Their transfer costs both sides the same, and would bring the ratio nearer to
+1. A real SGLang server gets them as miles sends them, flat and through CUDA IPC, with a request for each.
 """
 
-import argparse
-import json
+import base64
 import math
 import multiprocessing
 import os
 import statistics
-import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 
-from benchmarks.serving.server import model_config
+from benchmarks.serving.server import Server, command_line, model_config, weightless_checkpoint, work_folder
+from megatron_nvfp4.engines.sglang.tensors import _pickled, _SharedGpuMemory
+from megatron_nvfp4.engines.sglang.transport import FLAT_BUCKET
 from megatron_nvfp4.models import describe_model
 from megatron_nvfp4.models.shapes import EXPERT
 from megatron_nvfp4.packing.modelopt import model_tensors
@@ -44,20 +45,20 @@ def buckets(shapes, size, device):
     return result
 
 
-def measure(folder, recipe, arguments):
+def in_vllm(folder, recipe, arguments):
     """The median seconds of an update, and the most GPU memory that one took besides the model."""
     from vllm.config import set_current_vllm_config
     from vllm.model_executor.model_loader.utils import process_weights_after_loading
 
     from tests.interop.vllm_model import build
 
-    flags = ["--model", folder, "--load-format", "dummy", "--skip-tokenizer-init", "--dtype", "bfloat16"]
+    flags = ["--model", str(folder), "--load-format", "dummy", "--skip-tokenizer-init", "--dtype", "bfloat16"]
     if recipe:
         os.environ["MEGATRON_NVFP4_RECIPE"] = recipe
         flags += ["--quantization", "megatron_nvfp4"]
     config, model = build([*flags, "--enforce-eager", *arguments.flags.split()])
     device = next(model.parameters()).device
-    update, seconds = buckets(describe_model(folder), arguments.bucket_mib * 2**20, device), []
+    update, seconds = buckets(describe_model(folder), int(arguments.bucket_mib * 2**20), device), []
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     with set_current_vllm_config(config):
@@ -72,25 +73,56 @@ def measure(folder, recipe, arguments):
     return statistics.median(seconds[1:]), torch.cuda.max_memory_allocated() - before
 
 
+def in_sglang(folder, recipe, arguments):
+    """As `in_vllm`. The server's allocator keeps what an update took, so the GPU's free memory shows it."""
+    on_gpu, seconds = torch.cuda.is_available(), []
+    free = (lambda: torch.cuda.mem_get_info()[0]) if on_gpu else (lambda: 0)
+    flags = ["--load-format", "dummy", "--max-total-tokens", 4096, "--mem-fraction-static", 0.9]
+    with Server(arguments, folder, recipe or "bf16", *flags, plugin=bool(recipe)) as server:
+        server.wait()
+        size = int(arguments.bucket_mib * 2**20)
+        update, before = buckets(describe_model(folder), size, "cuda" if on_gpu else "cpu"), free()
+        for _ in range(1 + arguments.rounds):
+            requests = [flat_request(bucket) for bucket in update]
+            start = time.perf_counter()
+            has_sessions = server.post("begin_weight_update", {}).is_success  # from 1.0 on
+            for request in requests:
+                server.post("update_weights_from_tensor", request).raise_for_status()
+            if has_sessions:
+                server.post("end_weight_update", {}).raise_for_status()
+            seconds.append(time.perf_counter() - start)
+        return statistics.median(seconds[1:]), before - free()
+
+
+def flat_request(bucket):
+    """A handle to GPU memory serves for one request."""
+    flat, entries = bucket[0][1]._base.view(torch.uint8), []
+    for name, one in bucket:
+        start = one.storage_offset() * one.itemsize
+        place = {"start_idx": start, "end_idx": start + one.nbytes, "numel": one.nbytes}
+        entries.append(SimpleNamespace(name=name, dtype=one.dtype, shape=one.shape, **place))
+    content = {"flattened_tensor": _SharedGpuMemory(flat) if flat.is_cuda else flat, "metadata": entries}
+    return {"serialized_named_tensors": [base64.b64encode(_pickled(content)).decode()], **FLAT_BUCKET}
+
+
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--model", default="configs/models/qwen3-30b-a3b.json")
-    parser.add_argument("--layers", type=int, default=48)
-    parser.add_argument("--recipe", default="nvfp4-rl")
-    parser.add_argument("--bucket-mib", type=int, default=512)
+    parser = command_line(__doc__, layers=48)
+    parser.add_argument("--engine", choices=["vllm", "sglang"], default="vllm")
+    parser.add_argument("--bucket-mib", type=float, default=512)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--flags", default="", help="more flags for vLLM")
     arguments, seconds = parser.parse_args(), []
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(model_config(arguments)))
+    measure = in_vllm if arguments.engine == "vllm" else in_sglang
+    with work_folder(arguments) as folder:
         for recipe in (arguments.recipe, None):
+            model = weightless_checkpoint(
+                folder / ("plugin" if recipe else "stock"), model_config(arguments), "bf16"
+            )
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                taken, memory = process.submit(measure, folder, recipe, arguments).result()
+                taken, memory = process.submit(measure, model, recipe, arguments).result()
             seconds.append(taken)
             print(f"{recipe or 'BF16, no plugin'}: {taken:.2f} s, {memory / GIB:.2f} GiB extra", flush=True)
-    print(f"With the plugin: {seconds[0] / seconds[1]:.2f} times as long, on {torch.cuda.get_device_name()}")
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "a CPU"
+    print(f"With the plugin: {seconds[0] / seconds[1]:.2f} times as long, on {device}")
 
 
 if __name__ == "__main__":

@@ -101,6 +101,9 @@ class Server:
             time.sleep(0.25)
         raise SystemExit(f"SGLang did not start:\n{self.log.read_text(errors='replace')[-3500:]}")
 
+    def post(self, route, body):
+        return self._client.post(route, json=body)
+
     def settings(self):
         return self._client.get("server_info").raise_for_status().json()
 

@@ -49,6 +49,11 @@ def test_every_kind_of_update_is_proved(benchmark):
     assert benchmark("updates", "--rounds 1").count("check digest") == 4
 
 
+def test_a_bf16_update_is_compared_with_and_without_the_plugin(benchmark):
+    output = benchmark("bf16_updates", "--engine sglang --bucket-mib 0.1 --rounds 1")
+    assert re.findall(r"(.+): [\d.]+ s,", output) == ["nvfp4-rl", "BF16, no plugin"]
+
+
 def test_rollouts_are_compared_with_bf16(benchmark):
     output = benchmark("rollouts", "--sequences 4 --tokens 4 --long-tokens 100 --rounds 1")
     assert re.findall(r"(.+): [\d.]+ times BF16", output) == ["4 sequences", "responses of 100 tokens"]

@@ -1,6 +1,7 @@
 """Real engines start on a BF16 checkpoint and take BF16 through their own routes, in each tested release."""
 
 import base64
+import json
 import random
 import socket
 import subprocess
@@ -87,11 +88,14 @@ class OwnRoutes:
         self.server.post("update_weights_from_disk", {"model_path": str(checkpoint)})
         return self.logprobs()
 
-    def as_tensors(self, tensors):
+    def send_tensors(self, tensors):
         with self.update():
             for bucket in buckets(tensors):
                 payload = base64.b64encode(_pickled(bucket)).decode()
                 self.server.post("update_weights_from_tensor", {"serialized_named_tensors": [payload]})
+
+    def as_tensors(self, tensors):
+        self.send_tensors(tensors)
         return self.logprobs()
 
     def by_broadcast(self, tensors):
@@ -168,3 +172,21 @@ def test_sglang_on_block_fp8_and_two_ranks_until_its_weights_are_discarded(folde
         with pytest.raises((AssertionError, httpx.TransportError)):
             routes.logprobs()
         assert "RunError: The engine discarded its weights" in server.log.read_text()
+
+
+@pytest.mark.hosts
+def test_verl_s_sglang_gets_latent_attention_s_joined_matrix_in_any_bucketing(tmp_path):
+    """SGLang compares its own parameters. Nothing is sampled."""
+    a, b = two_sets_of_weights(tmp_path, "deepseek_v3")
+    settings = settings_for("sglang", tmp_path)
+    variables = settings.env | {"SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0"}
+    as_released = {"moe_layer_freq": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+    flags = [*settings.args, "--json-model-override-args", json.dumps(as_released)]
+    with SGLangServer(a, tmp_path, *flags, release="0.5.12", **variables) as server:
+        routes = OwnRoutes(server.wait(), has_sessions=False)
+        server.post("weights_checker", {"action": "snapshot"})
+        server.post("update_weights_from_disk", {"model_path": str(b)})
+        with pytest.raises(AssertionError, match="fused_qkv_a_proj_with_mqa"):
+            server.post("weights_checker", {"action": "compare"})
+        routes.send_tensors(tensors_in(a))
+        server.post("weights_checker", {"action": "compare"})

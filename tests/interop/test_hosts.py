@@ -5,6 +5,7 @@ import subprocess
 import sys
 import sysconfig
 import tomllib
+from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
@@ -30,6 +31,10 @@ CORE = [
 ONLY_ON = {
     "miles_pins": ["tests/interop/hosts/check_oldest_megatron.py"],
     "nemo_rl_pins": ["tests/trainer/test_hybrid.py"],
+}
+CHECKOUTS = {
+    "miles": ("miles/backends", "megatron/training"),
+    "nemo_rl": ("nemo_rl/models", "megatron/bridge", "megatron/core"),
 }
 
 
@@ -85,14 +90,16 @@ def test_bridge_runs_the_example_and_saves_nothing_of_the_recipe():
 
 def check_framework(framework, engine, *before, chosen=""):
     """`before` has the folders that come before its pinned packages."""
-    path = os.pathsep.join([*before, *map(in_front, (f"{framework}_pins", "frameworks", "bridge"))])
+    pins = map(in_front, (f"{framework}_pins", "frameworks", "bridge"))
+    path = os.pathsep.join([str(ROOT), *before, *pins])  # a checkout has a package `tests` too
     # The engine has its own pins, and needs the framework only for its worker.
     python = pinned_python(engine)
     own = sysconfig.get_path("purelib", vars={"base": python.parents[1]})
     settings = {"PYTHONPATH": path, "ENGINE_PYTHON": str(python), "ENGINE_PATH": os.pathsep.join([own, path])}
     settings = beside("bridge") | settings | {"HF_HUB_OFFLINE": "1"}
-    code, output = check(f"tests/interop/hosts/check_{framework}.py", "-k", chosen, **settings)
-    assert code == 0, output
+    code, output = check(f"tests/interop/hosts/check_{framework}.py", "-s", "-k", chosen, **settings)
+    print(output)
+    assert code == 0
 
 
 @pytest.mark.hosts
@@ -106,6 +113,12 @@ def test_verl(engine):
 def test_a_framework_from_its_checkout(framework, engine):
     """Neither is on PyPI; docs/code-layout.md names the commits."""
     variable = f"MEGATRON_NVFP4_TEST_{framework.upper()}"
-    if not os.environ.get(variable):
-        pytest.skip(f"{variable} is not set")
-    check_framework(framework, engine, os.environ[variable])
+    folders = list(filter(None, os.environ.get(variable, "").split(os.pathsep)))
+    missing = [name for name in CHECKOUTS[framework] if not any(Path(one, name).is_dir() for one in folders)]
+    if missing:
+        pytest.fail(
+            f"{variable} lists no checkout that has {' or '.join(missing)}, so {framework} was not checked. "
+            "docs/code-layout.md names the repositories and their commits.",
+            pytrace=False,
+        )
+    check_framework(framework, engine, *(str(Path(one).resolve()) for one in folders))

@@ -18,6 +18,7 @@ from vllm.model_executor.model_loader.utils import process_weights_after_loading
 from vllm.v1.worker.gpu_worker import Worker
 
 from megatron_nvfp4 import InputError, RunError
+from tests.interop.vllm_collective import broadcast_update
 from tests.interop.vllm_model import build
 from tests.support.plugin_engine import contents_of
 from tests.sync.cases import as_bytes, stacked, tensors_in
@@ -100,3 +101,11 @@ with set_current_vllm_config(config):
     send(model, a)
     process_weights_after_loading(model, config.model_config, torch.device("cpu"))
     assert_serves(model, "a")
+
+# With this flag, 0.35 reloads in place instead of layer by layer.
+config, model = build(["--model", folder / "a", *flags, "--weight-transfer-config", '{"backend": "nccl"}'])
+with set_current_vllm_config(config):
+    for name, tensors, packed in (("b", b, False), ("a", stacked(a), True), ("b", b, True)):
+        broadcast_update(config, model, dict(random.sample(list(tensors.items()), len(tensors))), packed)
+        assert_serves(model, name)
+        sleep(2)

@@ -14,6 +14,7 @@ from tests.interop.bridge.check_names import CASES, with_mtp_layers, without_ker
 from tests.interop.environments import ROOT
 from tests.interop.te.without_gpu import PRODUCTS, blackwell
 from tests.support.models import config_of, save_model_of
+from tests.sync.cases import tensors_in
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -52,6 +53,19 @@ def test_the_example_trains_and_saves(tmp_path, capsys, caplog):
     assert "on the te back end" in caplog.text
     assert sum(product.recipe is not None for product in PRODUCTS) == 3 * 3 * 4 * 2
     assert list((tmp_path / "saved").glob("iter_*/*.distcp"))
+
+
+def test_bridge_converts_a_model_that_has_the_portable_back_end(tmp_path, monkeypatch):
+    """As verl and NeMo-RL do before Blackwell. They load the weights after the recipe is applied."""
+    monkeypatch.setenv("MEGATRON_NVFP4_BACKEND", "reference")
+    weights = save_model_of(tmp_path / "model", config_of("qwen3_moe", vocab_size=128))
+    bridge = AutoBridge.from_hf_pretrained(weights)
+    provider = add_hook(bridge.to_megatron_provider())
+    provider.finalize()
+    chunks, stored = provider.provide_distributed_model(wrap_with_ddp=False), tensors_in(weights)
+    bridge.load_hf_weights(chunks)
+    exported = {name: tensor for name, tensor, *_ in bridge.export_hf_weights(chunks)}
+    assert exported.keys() == stored.keys() and all(exported[name].equal(stored[name]) for name in stored)
 
 
 def add_hook(config):

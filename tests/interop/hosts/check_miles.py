@@ -1,15 +1,19 @@
 """miles' own parser, model set-up, weight updater and SGLang client, under the settings of `emit`. No Ray."""
 
+import socket
 import sys
+from functools import partial
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import pytest
 import torch
+import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from megatron_nvfp4 import RunError
+from megatron_nvfp4.engines.http import in_background
 from megatron_nvfp4.trainer.quantize.apply import applied_to
 from tests.interop.hosts import rollouts
 from tests.interop.hosts.absent import mock_packages
@@ -40,7 +44,20 @@ class Actor:
         self._target = target
 
     def __getattr__(self, name):
-        return SimpleNamespace(remote=getattr(self._target, name))
+        method = getattr(self._target, name)
+        return SimpleNamespace(remote=lambda *given, **named: in_background(partial(method, *given, **named)))
+
+
+def ray_get(calls):
+    return [call.result() for call in calls] if isinstance(calls, list) else calls.result()
+
+
+def gloo_on_loopback(stock, *, backend, init_method, **group):
+    """miles' own group, but not of NCCL, and with a store that listens on no other interface."""
+    port = int(init_method.rpartition(":")[2])
+    with socket.create_server(("127.0.0.1", port)) as listener:
+        store = dist.TCPStore("127.0.0.1", port, 2, True, master_listen_fd=listener.detach())
+    return stock(backend="gloo", store=dist.PrefixStore(group["group_name"], store), **group)
 
 
 def client_of(server):
@@ -50,6 +67,8 @@ def client_of(server):
     engine.node_rank, engine.server_host, engine.server_port = 0, "127.0.0.1", server.wait().port
     # These two routes are only in miles' branch of SGLang.
     engine.begin_weight_update = engine.end_weight_update = lambda **_: None
+    join = engine.init_weights_update_group
+    engine.init_weights_update_group = lambda *group, backend: join(*group, backend="gloo")
     return Actor(engine)
 
 
@@ -64,6 +83,7 @@ def test_miles_trains_under_the_recipe_and_sglang_holds_its_bytes(tmp_path, monk
     flags = [word.replace("--sglang-", "--") for word in settings.args]
     flags = flags[flags.index("--moe-runner-backend") :]
     flags = [word.replace("--rollout-num-gpus-per-engine", "--tp-size") for word in flags]
+    flags.append("--enable-memory-saver")
     with_plugin, without = (
         rollouts.sglang_server(weights, flags, variables) for variables in (settings.env, {})
     )
@@ -72,6 +92,7 @@ def test_miles_trains_under_the_recipe_and_sglang_holds_its_bytes(tmp_path, monk
 
     from miles.backends.megatron_utils import actor, initialize, model
     from miles.backends.megatron_utils.update_weight.common import named_params_and_buffers
+    from miles.backends.megatron_utils.update_weight.update_weight_from_distributed import broadcast
     from miles.utils.arguments import parse_args
     from miles.utils.distributed_utils import init_gloo_group
 
@@ -89,8 +110,7 @@ def test_miles_trains_under_the_recipe_and_sglang_holds_its_bytes(tmp_path, monk
                 {"loss": loss.mean().item()},
             )
 
-        losses = []
-        for _ in range(3):
+        def take_step():
             PRODUCTS.clear(), QUANTIZED.clear()
             chunks[0].zero_grad_buffer()
             results = get_forward_backward_func()(
@@ -104,38 +124,45 @@ def test_miles_trains_under_the_recipe_and_sglang_holds_its_bytes(tmp_path, monk
             chunks[0].finish_grad_sync()
             for parameter in chunks[0].parameters():  # miles' optimizers are GPU kernels
                 parameter.data -= 0.01 * parameter.main_grad
-            losses.append(results[0]["loss"])
             assert sum(product.recipe is not None for product in PRODUCTS) == 2 * 3 * 4 * 2
             assert sum(isinstance(tensor, torch.nn.Parameter) for tensor in QUANTIZED) == 3 * 4 * 2
-        assert losses[0] > losses[1] > losses[2]
+            return results[0]["loss"]
+
+        @torch.no_grad()
+        def gap():
+            logits = chunks[0](torch.tensor([TOKENS[:-1]]), None, None)[0].float()
+            trained = logits.log_softmax(-1).gather(1, torch.tensor(TOKENS[1:])[:, None])[:, 0]
+            return (torch.tensor(with_plugin.logprobs(TOKENS)[0]) - trained).abs().mean()
 
         rollouts.share_cpu_tensors_with_sglang(monkeypatch)
         monkeypatch.setattr("torch.cuda.current_device", lambda: "cpu")
         monkeypatch.setattr("torch.cuda.synchronize", lambda: None)
-        monkeypatch.setattr("ray.get", lambda results: results)
+        monkeypatch.setattr("ray.get", ray_get)
+        monkeypatch.setattr("ray._private.services.get_node_ip_address", lambda: "127.0.0.1")
+        on_gloo = partial(gloo_on_loopback, broadcast.init_process_group)
+        monkeypatch.setattr(broadcast, "init_process_group", on_gloo)
         init_gloo_group()
         args.update_weight_buffer_size = 40_000
-        updater = actor.UpdateWeightFromTensor(
-            args,
-            chunks,
-            lambda: dict(named_params_and_buffers(args, chunks)),
-            model_name="qwen3moeconfig",
-            quantization_config=None,
+        held = lambda: dict(named_params_and_buffers(args, chunks))  # noqa: E731
+        remote, colocated = (
+            updater(args, chunks, held, model_name="qwen3moeconfig", quantization_config=None)
+            for updater in (actor.UpdateWeightFromDistributed, actor.UpdateWeightFromTensor)
         )
-        updater.connect_rollout_engines([client_of(with_plugin)], None)
-        before = with_plugin.logprobs(TOKENS)[0]
-        for _ in range(2):
-            updater.update_weights()
-            assert with_plugin.log.read_text().count(rollouts.PROVED) == 1
-        with torch.no_grad():
-            logits = chunks[0](torch.tensor([TOKENS[:-1]]), None, None)[0].float()
-        trained = logits.log_softmax(-1).gather(1, torch.tensor(TOKENS[1:])[:, None])[:, 0]
-        gaps = [
-            (torch.tensor(one) - trained).abs().mean() for one in (with_plugin.logprobs(TOKENS)[0], before)
-        ]
-        print("Gaps to the trainer after and before the update:", gaps)
-        assert gaps[0] < gaps[1] / 10
+        engine, lock = client_of(with_plugin), Actor(SimpleNamespace(acquire=lambda: True, release=lambda: 0))
+        ray_get(engine.update_weights_from_disk.remote(str(weights)))  # as engines that only evaluate are
+        before, losses = gap(), []
+        for updater in (remote, colocated):
+            updater.connect_rollout_engines([engine], lock)
+            for _ in range(2):
+                ray_get(engine.release_memory_occupation.remote())
+                losses.append(take_step())
+                ray_get(engine.resume_memory_occupation.remote())
+                updater.update_weights()
+                assert with_plugin.log.read_text().count(rollouts.PROVED) == 1
+                print(f"The gap after {type(updater).__name__}: {gap():.4f}, at first {before:.4f}")
+                assert gap() < before / 10
+        assert losses == sorted(set(losses), reverse=True)
 
-        updater.connect_rollout_engines([client_of(without)], None)
+        colocated.connect_rollout_engines([client_of(without)], lock)
         with pytest.raises(RunError, match="did not confirm"):
-            updater.update_weights()
+            colocated.update_weights()

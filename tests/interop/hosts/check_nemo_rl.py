@@ -2,7 +2,6 @@
 
 import inspect
 import os
-from functools import partial
 from pathlib import Path
 from unittest.mock import MagicMock, patch
 
@@ -10,9 +9,13 @@ import pytest
 import torch
 
 from megatron_nvfp4 import InputError
+from megatron_nvfp4.engines.http import in_background
+from megatron_nvfp4.trainer.quantize import triton_backend
+from tests.interop.gloo_for_nccl import Communicator
 from tests.interop.hosts import rollouts
 from tests.interop.hosts.absent import mock_packages
-from tests.interop.te.without_gpu import PRODUCTS, blackwell
+from tests.interop.hosts.verl_job import save_tokenizer
+from tests.interop.te.without_gpu import blackwell
 from tests.support.models import config_of, save_model_of
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -24,6 +27,16 @@ SETTINGS = """
     ++policy.megatron_cfg.checkpoint.async_save=false
     policy.megatron_cfg.distributed_data_parallel_config.overlap_param_gather=false
 """
+REFUSED_WITH_THE_PLUGIN = [
+    ({"backend": "trtllm"}, "samples without the serving plugin"),
+    ({"refit_transport": "nccl_reshard"}, "sends shards or differences"),
+    ({"refit_cfg": {"nixl": {"shard_expert_weights": True}}}, "sends shards or differences"),
+]
+REFUSED_WITHOUT_IT = [
+    ({}, "and the rollout engine BF16"),
+    ({"backend": "trtllm"}, "and the rollout engine BF16"),
+    ({"vllm_cfg": {"precision": "fp8"}}, "and the rollout engine FP8"),
+]
 
 
 class CpuAsDeviceZero(str):
@@ -51,6 +64,7 @@ def test_the_worker_runs_the_recipe_and_vllm_holds_its_bytes(tmp_path, monkeypat
     mock_packages("mlflow", "swanlab")
     weights = save_model_of(tmp_path / "model", config_of("qwen3_moe", vocab_size=128))
     overrides = rollouts.emitted("nemo-rl", weights).args
+    monkeypatch.setenv(*rollouts.PORTABLE_BACK_END)  # its TransformerEngine is too old for `te`
     monkeypatch.setenv("NRL_MEGATRON_CHECKPOINT_DIR", str(tmp_path / "imported"))
 
     import numpy as np
@@ -58,6 +72,7 @@ def test_the_worker_runs_the_recipe_and_vllm_holds_its_bytes(tmp_path, monkeypat
     from nemo_rl.distributed.named_sharding import NamedSharding
     from nemo_rl.distributed.ray_actor_environment_registry import get_actor_python_env
     from nemo_rl.models.policy.workers import megatron_policy_worker as theirs
+    from ray import cloudpickle
 
     from megatron_nvfp4.hosts import register_nemo_rl_worker
     from megatron_nvfp4.hosts.nemo_rl import PolicyWorker
@@ -85,22 +100,27 @@ def test_the_worker_runs_the_recipe_and_vllm_holds_its_bytes(tmp_path, monkeypat
     engine = rollouts.vllm_worker(extension, address, weights, flags, generation["vllm_cfg"]["env_vars"])
     with engine as vllm, blackwell(), patch("torch.cuda.current_device", CpuAsDeviceZero):
         monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
-        build = partial(
-            PolicyWorker.__ray_metadata__.modified_class,
-            config,
-            rollouts.save_tokenizer(weights),
-            init_optimizer=False,
-            worker_sharding_annotations=sharding,
-        )
-        with patch.dict(os.environ), pytest.raises(InputError, match="and the rollout engine BF16"):
-            del os.environ["MEGATRON_NVFP4_ROLLOUT"]
-            build()
+        # Ray sends the class to its workers by value.
+        worker_class = cloudpickle.loads(cloudpickle.dumps(PolicyWorker.__ray_metadata__.modified_class))
+
+        def build(**changes):
+            changed = config | {"generation": generation | changes}
+            options = {"init_optimizer": False, "worker_sharding_annotations": sharding}
+            return worker_class(changed, save_tokenizer(weights), **options)
+
+        for changes, message in REFUSED_WITH_THE_PLUGIN:
+            with pytest.raises(InputError, match=message):
+                build(**changes)
+        for changes, message in REFUSED_WITHOUT_IT:
+            with patch.dict(os.environ), pytest.raises(InputError, match=message):
+                del os.environ["MEGATRON_NVFP4_ROLLOUT"]
+                build(**changes)
         worker = build()
-        assert caplog.text.count("on the te back end") == 3  # the import, the policy and the reference
+        assert caplog.text.count("on the reference back end") == 3  # the import, the policy, the reference
         batch = BatchedDataDict(input_ids=torch.randint(128, (2, 11)), input_lengths=torch.tensor([11, 11]))
-        PRODUCTS.clear()
-        before = worker.get_logprobs(data=batch)["logprobs"]
-        assert sum(product.recipe is not None for product in PRODUCTS) == 2 * 3 * 4 * 2
+        with patch.object(triton_backend, "packed_weights", wraps=triton_backend.packed_weights) as packing:
+            before = worker.get_logprobs(data=batch)["logprobs"]
+        assert packing.call_count == 2 * 3 * 2
         for name, parameter in worker.model.named_parameters():
             parameter.data *= -8 if ".experts." in name else 1
         assert (worker.get_logprobs(data=batch)["logprobs"] - before).abs().mean() > 0.1
@@ -111,10 +131,19 @@ def test_the_worker_runs_the_recipe_and_vllm_holds_its_bytes(tmp_path, monkeypat
         monkeypatch.setattr("torch.cuda.current_stream", MagicMock())
         monkeypatch.setattr("torch.cuda.is_available", lambda: False)
         worker.get_zmq_address = lambda: address
-        vllm.call("prepare_refit_info", state_dict_info=worker.prepare_refit_info())
-        for _ in range(2):
-            vllm.start("update_weights_via_ipc_zmq")
-            worker.stream_weights_via_ipc_zmq(buffer_size_bytes=80_000)
+        joined = in_background(lambda: Communicator(tmp_path / "group", 0))
+        vllm.call("join", meeting=tmp_path / "group")
+        worker.model_update_group = joined.result()
+        for step, is_colocated in enumerate([False, False, True, True]):
+            if step % 2 == 0:
+                vllm.call("prepare_refit_info", state_dict_info=worker.prepare_refit_info())
+            vllm.call("lose_weights")
+            if is_colocated:
+                vllm.start("update_weights_via_ipc_zmq")
+                worker.stream_weights_via_ipc_zmq(buffer_size_bytes=80_000)
+            else:
+                vllm.start("update_weights_from_collective")
+                worker.broadcast_weights_for_collective(buffer_size_bytes=40_000)
             assert vllm.result() is True, vllm.log.read_text()
             rollouts.assert_holds_trainer_s_experts(vllm.call("bytes_served"), [worker.model], weights)
             assert vllm.log.read_text().count(rollouts.PROVED) == 1

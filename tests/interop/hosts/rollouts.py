@@ -22,6 +22,8 @@ site.addsitedir(os.environ["ENGINE_PATH"].partition(os.pathsep)[0])
 
 RECIPE = "nvfp4-rl"
 PROVED = "matrices in 'nvfp4-rl' have the trainer's digests"
+# It changes a model's modules just as `triton` does, which a GPU before Blackwell gets.
+PORTABLE_BACK_END = "MEGATRON_NVFP4_BACKEND", "reference"
 
 
 def emitted(target, weights):
@@ -100,11 +102,12 @@ def share_cpu_tensors_with_sglang(monkeypatch):
     monkeypatch.setattr("sglang.srt.utils.patch_torch._modify_tuple", lambda arguments, *_: arguments)
 
 
-def save_tokenizer(folder):
-    from tokenizers import Tokenizer, models
-    from transformers import PreTrainedTokenizerFast
+def pytorch_s_optimizer(monkeypatch):
+    """What Megatron falls back to without TransformerEngine, whose Adam and norms are GPU kernels."""
+    from megatron.core import optimizer, utils
 
-    words = Tokenizer(models.WordLevel({f"w{number}": number for number in range(128)}, "w0"))
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w0")
-    tokenizer.save_pretrained(folder)
-    return tokenizer
+    monkeypatch.setattr(optimizer, "USING_PYTORCH_OPTIMIZER", True)
+    monkeypatch.setattr(optimizer.clip_grads, "multi_tensor_applier", utils.local_multi_tensor_applier)
+    monkeypatch.setattr(optimizer.clip_grads, "l2_norm_impl", utils.local_multi_tensor_l2_norm)
+    monkeypatch.setattr(optimizer.clip_grads, "multi_tensor_scale_impl", utils.local_multi_tensor_scale)
+    monkeypatch.setattr(optimizer.clip_grads, "multi_tensor_scale_tensor_impl", None, raising=False)

@@ -11,6 +11,7 @@ from tests.interop import sglang_memory_saver
 sglang_memory_saver.install()
 stock_tensor = torch.tensor
 torch.tensor = lambda *given, pin_memory=False, **options: stock_tensor(*given, **options)
+torch.Tensor.cuda = torch.Tensor.cpu = lambda tensor: tensor.clone()  # for /weights_checker's snapshot
 # It wants cores of its own for each rank.
 ModelRunner.init_threads_binding = lambda runner: setattr(runner, "local_omp_cpuid", "all")
 
