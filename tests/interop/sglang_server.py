@@ -25,7 +25,10 @@ from tests.interop.environments import HERE, pinned_python, sglang_python, varia
 KEY = "key-of-the-test-servers"
 # A caller's flags win over these, and lose to the next. The tokens decide the cache's size. With a smaller
 # fraction, SGLang stops when other processes take some of the machine's memory while it loads.
-_DEFAULT_FLAGS = "--max-total-tokens 4096 --max-running-requests 64 --mem-fraction-static 0.99"
+_DEFAULT_FLAGS = (
+    "--max-total-tokens 4096 --max-running-requests 64 --mem-fraction-static 0.99 "
+    "--max-mamba-cache-size 320"  # or recurrent states would take most of the host's memory
+)
 _CPU_FLAGS = (
     "--device cpu --host 127.0.0.1 --attention-backend torch_native --moe-runner-backend auto "
     "--skip-tokenizer-init --disable-overlap-schedule --skip-server-warmup --grammar-backend none "
