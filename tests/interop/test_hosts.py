@@ -32,6 +32,7 @@ ONLY_ON = {
     "miles_pins": ["tests/interop/hosts/check_oldest_megatron.py"],
     "nemo_rl_pins": ["tests/trainer/test_hybrid.py"],
 }
+TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
 CHECKOUTS = {
     "miles": ("miles/backends", "megatron/training"),
     "nemo_rl": ("nemo_rl/models", "megatron/bridge", "megatron/core"),
@@ -78,8 +79,7 @@ def test_the_te_back_end(pins):
 @pytest.mark.slow
 @pytest.mark.parametrize("pins", MEGATRON_OF)
 def test_te_s_linears_split_over_two_ranks(pins):
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    code, output = in_te_environment(*torchrun, "-m", "tests.interop.te.two_ranks", **beside(pins))
+    code, output = in_te_environment(*TORCHRUN, "-m", "tests.interop.te.two_ranks", **beside(pins))
     assert code == 0, output
 
 
@@ -88,7 +88,7 @@ def test_bridge_runs_the_example_and_saves_nothing_of_the_recipe():
     assert code == 0, output
 
 
-def check_framework(framework, engine, *before, chosen=""):
+def check_framework(framework, engine, *before, chosen="", launcher=()):
     """`before` has the folders that come before its pinned packages."""
     pins = map(in_front, (f"{framework}_pins", "frameworks", "bridge"))
     path = os.pathsep.join([str(ROOT), *before, *pins])  # a checkout has a package `tests` too
@@ -97,7 +97,9 @@ def check_framework(framework, engine, *before, chosen=""):
     own = sysconfig.get_path("purelib", vars={"base": python.parents[1]})
     settings = {"PYTHONPATH": path, "ENGINE_PYTHON": str(python), "ENGINE_PATH": os.pathsep.join([own, path])}
     settings = beside("bridge") | settings | {"HF_HUB_OFFLINE": "1"}
-    code, output = check(f"tests/interop/hosts/check_{framework}.py", "-s", "-k", chosen, **settings)
+    code, output = check(
+        f"tests/interop/hosts/check_{framework}.py", "-s", "-k", chosen, launcher=launcher, **settings
+    )
     print(output)
     assert code == 0
 
@@ -106,6 +108,11 @@ def check_framework(framework, engine, *before, chosen=""):
 @pytest.mark.parametrize("engine", ["vllm-0.24.0", "sglang-0.5.12"])
 def test_verl(engine):
     check_framework("verl", engine, chosen=f"test_{engine.partition('-')[0]}")
+
+
+@pytest.mark.hosts
+def test_verl_on_two_ranks():
+    check_framework("verl", "vllm-0.24.0", chosen="test_two_ranks", launcher=TORCHRUN)
 
 
 @pytest.mark.hosts

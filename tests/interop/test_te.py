@@ -31,9 +31,9 @@ def in_te_environment(*arguments, **extra):
     return done.returncode, done.stdout + done.stderr
 
 
-def check(*arguments, **extra):
+def check(*arguments, launcher=(), **extra):
     return in_te_environment(
-        "-m", "pytest", "-q", "-o", "python_files=check_*.py", "--tb=short", *arguments, **extra
+        *launcher, "-m", "pytest", "-q", "-o", "python_files=check_*.py", "--tb=short", *arguments, **extra
     )
 
 

@@ -10,14 +10,18 @@ from unittest.mock import DEFAULT, AsyncMock, patch
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 
 from megatron_nvfp4 import InputError, RunError, apply_recipe
 from megatron_nvfp4.models import read_model_config
 from megatron_nvfp4.trainer.quantize.apply import applied_to
+from megatron_nvfp4.trainer.ranks import gather_from_all, process_group
 from tests.interop.hosts import rollouts
 from tests.interop.hosts.verl_job import MISMATCH, STEPS, VOCABULARY, write_job
 from tests.interop.te.without_gpu import blackwell
+from tests.serving.test_quantize_on_receipt import Server
 from tests.support.models import megatron_model
+from tests.sync.cases import tensors_in
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -59,11 +63,17 @@ def build_engine(config):
 
 
 @pytest.fixture
-def on_a_cpu(monkeypatch):
+def sizes():
+    return {}
+
+
+@pytest.fixture
+def on_a_cpu(monkeypatch, sizes):
     stand_ins = {"current_device": lambda: "cpu", "device_count": lambda: 1, "mem_get_info": lambda: (0, 0)}
     stand_ins |= {"memory_allocated": lambda: 0, "memory_reserved": lambda: 0}
     rollouts.pytorch_s_optimizer(monkeypatch)
-    with blackwell(), patch.multiple("torch.cuda", synchronize=DEFAULT, ipc_collect=DEFAULT, **stand_ins):
+    stand_ins |= dict.fromkeys(("synchronize", "ipc_collect"), DEFAULT)
+    with blackwell(**sizes), patch.multiple("torch.cuda", **stand_ins):
         yield
 
 
@@ -85,8 +95,10 @@ def batch_of(prompts, responses, **more):
 
 def logprobs_of(engine, prompts, responses):
     with engine.eval_mode():
-        rows = engine.infer_batch(batch_of(prompts, responses))["model_output"]["log_probs"]
-    return torch.stack([row[prompts.shape[1] - 1 : -1] for row in rows]).float()
+        output = engine.infer_batch(batch_of(prompts, responses)).get("model_output")
+    rows = [output and torch.stack([row[prompts.shape[1] - 1 : -1] for row in output["log_probs"]]).float()]
+    dist.broadcast_object_list(rows, dist.get_world_size() - 1)  # the last pipeline stage has them
+    return rows[0]
 
 
 def take_step(engine, config, prompts, responses):
@@ -163,6 +175,32 @@ def test_vllm_holds_the_engine_s_bytes_after_each_step(tmp_path, on_a_cpu, monke
             assert vllm.log.read_text().count(rollouts.PROVED) == 1
             take_step(engine, config, *torch.randint(1, VOCABULARY, (2, 8, 8)))
         assert served[0] != served[1] != served[2]
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    with process_group():
+        yield
+
+
+@pytest.mark.parametrize("sizes", [{"expert": 2}, {"pipeline": 2}, {"tensor": 2, "expert": 2}], ids=str)
+def test_two_ranks_each_send_an_update_that_its_digests_prove(tmp_path, ranks, on_a_cpu, sizes, monkeypatch):
+    """Under torchrun. A colocated engine gets its update from the trainer's rank on its own GPU."""
+    monkeypatch.setenv(*rollouts.PORTABLE_BACK_END)
+    layout = [f"{ENGINE}.{kind}_model_parallel_size={size}" for kind, size in sizes.items()]
+    weights, config = composed(tmp_path, "vllm", *ON_A_CPU, *layout)
+    engine = build_engine(config := config.actor_rollout_ref)
+
+    def served():
+        update = [(name, tensor.clone()) for name, tensor in engine.get_per_tensor_param()[0]]
+        return Server(weights, ranks=2).send(update).serve()
+
+    (from_disk := Server(weights)).ranks[0].begin_checkpoint()
+    assert (first := served()) == from_disk.send(tensors_in(weights)).serve()
+    batch = torch.randint(1, VOCABULARY, (2, 8, 8), generator=torch.Generator().manual_seed(0))
+    take_step(engine, config, *batch)
+    ours, theirs = gather_from_all(served())
+    assert ours == theirs and all(ours[name] != first[name] for name in first if name.endswith("proj.weight"))
 
 
 @pytest.fixture
