@@ -33,7 +33,7 @@ test-gpu: $(INSTALLED)
 	$(BIN)/pytest -m gpu --ignore tests/interop
 
 test-interop: $(INSTALLED)
-	$(CPU_PYTEST) -n 2 --dist loadfile -m "not slow and not hosts" --durations=20 tests/interop
+	$(CPU_PYTEST) -n 2 --dist loadfile -m "ci or not (slow or hosts)" --durations=20 tests/interop
 
 test-hosts: $(INSTALLED)
 	$(CPU_PYTEST) -m hosts --durations=20 tests/interop

@@ -105,7 +105,7 @@ def check_framework(framework, engine, *before, chosen="", launcher=()):
 
 
 @pytest.mark.hosts
-@pytest.mark.parametrize("engine", ["vllm-0.24.0", "sglang-0.5.12"])
+@pytest.mark.parametrize("engine", [pytest.param("vllm-0.24.0", marks=pytest.mark.ci), "sglang-0.5.12"])
 def test_verl(engine):
     check_framework("verl", engine, chosen=f"test_{engine.partition('-')[0]}")
 

@@ -1,6 +1,7 @@
 """verl's own config, plugin loading, Megatron engine, loss, weight export and rollout worker, without Ray."""
 
 import asyncio
+import json
 import os
 from functools import partial
 from pathlib import Path
@@ -138,6 +139,24 @@ def test_vllm_s_environment_accepts_the_job_for_a_gpu(tmp_path, engine):
     assert get_custom_reward_fn(config)(solution_str=model.tokenizer.decode([5, 6]), data_source="") == 0.5
     with pytest.raises(InputError, match="trtllm samples without the serving plugin"):
         get_rollout_class("trtllm")(config=rollout)
+
+
+def test_vllm_and_the_actor_get_the_variable_on_a_running_ray_cluster(tmp_path, monkeypatch):
+    _, config = composed(tmp_path, "vllm")
+    from verl.trainer.constants_ppo import RAY_JOB_CONFIG_JSON_ENV_VAR, get_ppo_ray_runtime_env
+
+    def ours():
+        return {
+            name: value
+            for name, value in get_ppo_ray_runtime_env(config)["env_vars"].items()
+            if "NVFP4" in name
+        }
+
+    monkeypatch.delenv("MEGATRON_NVFP4_BACKEND", raising=False)
+    assert ours() == {"MEGATRON_NVFP4_RECIPE": "nvfp4-rl", "MEGATRON_NVFP4_ROLLOUT": "1"}
+    job = {"runtime_env": {"env_vars": {"MEGATRON_NVFP4_RECIPE": "nvfp4-rl"}}}
+    monkeypatch.setenv(RAY_JOB_CONFIG_JSON_ENV_VAR, json.dumps(job))
+    assert ours() == {"MEGATRON_NVFP4_ROLLOUT": "1"}
 
 
 def test_vllm_holds_the_engine_s_bytes_after_each_step(tmp_path, on_a_cpu, monkeypatch):
