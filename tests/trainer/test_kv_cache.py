@@ -7,14 +7,17 @@ from megatron_nvfp4 import InputError, apply_recipe, load_recipe
 from megatron_nvfp4.engines.builtin import InProcessEngine
 from megatron_nvfp4.hosts.selection import select_from_environment
 from megatron_nvfp4.models import describe_model, plan_model
+from megatron_nvfp4.models.architecture import architecture_of
 from megatron_nvfp4.numerics import token_logprobs
 from megatron_nvfp4.sampler.engine import BuiltInSampler
 from megatron_nvfp4.sampler.fixed_shapes import FixedShapes
 from megatron_nvfp4.sampler.skeleton import transformers_config
 from megatron_nvfp4.sampler.types import Request, SamplingParams
 from megatron_nvfp4.sync import WeightSync
+from megatron_nvfp4.trainer.build.model import build_chunks
 from megatron_nvfp4.trainer.ranks import current_device
-from tests.support.models import config_of, megatron_model
+from tests.support.models import config_of, layout, megatron_model
+from tests.support.ranks import run_on_ranks
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 
@@ -69,6 +72,18 @@ def test_the_table_shows_it(caplog):
 def test_latent_attention_is_refused():
     with pytest.raises(InputError, match="quantizes kv_cache, which needs grouped-query attention"):
         apply_recipe(megatron_model(config_of("deepseek_v3")), "nvfp4-rl-kv8")
+
+
+def apply_with_copied_heads():
+    with layout(tensor=2) as parallel, pytest.raises(InputError) as refusal:
+        architecture = architecture_of(transformers_config(describe_model(config_of("qwen3_moe"))))
+        apply_recipe(build_chunks(architecture, parallel, num_query_groups=1), "nvfp4-rl-kv8")
+    return str(refusal.value)
+
+
+@pytest.mark.long
+def test_a_rank_with_only_some_queries_of_a_key_is_refused():
+    assert "2 tensor-parallel ranks share 1 key-value heads" in run_on_ranks(2, apply_with_copied_heads)[0]
 
 
 def test_a_frameworks_trainer_refuses_it(monkeypatch):
