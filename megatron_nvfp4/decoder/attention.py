@@ -80,9 +80,14 @@ def cache_and_attend(
     (rows,) = batch.cache(layer, pack(query, key, value, fmt))
     if (whole := sequences.whole) is None or not torch.is_grad_enabled():
         return attend_packed(query, rows, fmt, sequences, scale)[..., :width]
+
+    def ordinary(query: Tensor, *exact: Tensor) -> Tensor:
+        keys, values = map(in_place_of, exact, unpack(rows, width, fmt))
+        return whole.attend(query, keys, values, scale)
+
     # A trainer's cache only gathers other ranks' tokens, and must carry their gradients back.
     return with_gradient_of(
-        lambda q, *exact: whole.attend(q, *map(in_place_of, exact, unpack(rows, width, fmt)), scale=scale),
+        ordinary,
         lambda q, *_: attend_packed(q, rows, fmt, sequences, scale),
         query,
         *batch.cache(layer, key, value),

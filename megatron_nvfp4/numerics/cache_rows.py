@@ -76,9 +76,9 @@ def _steered(query: Tensor, key: Tensor, fmt: Format) -> QuantizedTensor:
     (*tokens, heads, width), nearest = key.shape, quantize(key, fmt)
     if query.shape[-2] % heads or (*query.shape[:-2], query.shape[-1]) != (*tokens, width):
         raise InputError(f"Queries {tuple(query.shape)} are not those of the keys {tuple(key.shape)}.")
-    rows = (part.flatten(0, -2) for part in (key, nearest.codes, nearest.scales))
+    exact, codes, scales = (part.flatten(0, -2) for part in (key, nearest.codes, nearest.scales))
     queries = query.reshape(-1, query.shape[-2] // heads, width)
-    codes = operators.steer(queries, *rows, nearest.amax, format_key(fmt))
+    codes = operators.steer(queries, exact, codes, scales, nearest.amax, format_key(fmt))
     return replace(nearest, codes=codes.view_as(nearest.codes))
 
 

@@ -30,8 +30,8 @@ def cache_formats(recipe: Recipe) -> list[CacheFormat]:
 
 
 def compare_rows(fmt: CacheFormat) -> tuple[Status, str]:
-    query, key, value = _inputs()
-    rows = pack(*(x.to(default_device()) for x in (query, key, value)), fmt).cpu()[:, 0]
+    device, (query, key, value) = default_device(), _inputs()
+    rows = pack(query.to(device), key.to(device), value.to(device), fmt).cpu()[:, 0]
     expected = torch.zeros_like(rows)
     stored = _definition(key[:, 0], fmt.keys, query), _definition(value[:, 0], fmt.values, None)
     for fields, parts in zip(fmt.fields(WIDTH), stored, strict=True):

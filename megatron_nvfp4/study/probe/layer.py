@@ -24,8 +24,8 @@ def _attend(
     _layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
     if cache := options["cache_format"]:
-        tokens_first = [part.transpose(1, 2) for part in (query, key, value)]
-        key, value = (part.transpose(1, 2) for part in as_cached(*tokens_first, fmt=cache))
+        rounded = as_cached(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), cache)
+        key, value = (part.transpose(1, 2) for part in rounded)
     # A CPU's BF16 backward pass is several times slower.
     widened = options["in_float32"] or (query.requires_grad and query.is_cpu)
     dtype, copies = torch.float32 if widened else value.dtype, query.shape[1] // key.shape[1]
