@@ -5,6 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from megatron_nvfp4.checkpoints.record import read_record, write_record
 from megatron_nvfp4.errors import Diverged, InputError, RunError
 from megatron_nvfp4.rl.learner.optimizer import Trainer
@@ -133,7 +135,7 @@ class Checkpointer:
                     with suppress(RunError):  # a server's failure may be the very error
                         make_room()
                     self.save(prune=False)
-            except RunError as second:
+            except (RunError, torch.OutOfMemoryError) as second:  # a hung server keeps its memory
                 error.add_note(str(second))
         if self._saved_steps:
             path = self._folder.path
