@@ -15,5 +15,7 @@ job:
   trainer_nodes: 16
   engine_nodes: 4
   engine_gpus: 16
-  engine_args: --attn-dp-size 16  # or every GPU would hold the whole KV cache, which has one head
+  # Without the first flag, every GPU would hold the whole KV cache, which has one head. Without the second,
+  # SGLang would set most of a GPU aside for its graphs.
+  engine_args: --attn-dp-size 16 --max-running-requests 256
   config_json: ../models/deepseek-v3.json

@@ -7,6 +7,7 @@ from typing import Any
 from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.launch import placement
 from megatron_nvfp4.launch.cluster import Cluster
+from megatron_nvfp4.launch.server_memory import ServerMemory
 from megatron_nvfp4.models.layouts import divisors, layouts
 from megatron_nvfp4.models.memory import COMMUNICATOR_BYTES, USABLE_SHARE, Memory, MemoryModel, ServerLayout
 from megatron_nvfp4.models.shapes import ModelShapes
@@ -51,31 +52,46 @@ class Fitting:
         work = workload_of(config, layers, self._ranks(config), engine_ranks)
         if config.engine.colocate:
             weights = self._model.engine_weights(placement.server_layout(config))
-            work = replace(work, sleeping_engine_bytes=weights + _SERVER_OVERHEAD + COMMUNICATOR_BYTES)
+            work = replace(work, sleeping_engine_bytes=weights + self._server_overhead(config))
         return self._model.trainer(work)
 
     def share_for_a_server(self) -> float:
         """Of a GPU, for its weights and KV cache: all that the trainer leaves while the server samples."""
-        left = self._usable - self.trainer().while_servers_sample - _SERVER_OVERHEAD - COMMUNICATOR_BYTES
+        left = self._usable - self.trainer().while_servers_sample - self._server_overhead(self._config)
         return max(left / (self._cluster.memory_gib * _GIB), 0.01)
 
     def require_fit(self) -> None:
         if shortage := self._shortage(self._config):
             raise InputError(f"{shortage}\n{self._remedy()}\n{_OVERRIDE}")
+        if placement.engine_nodes(self._config) and not self._config.engine.colocate:
+            self._require_room_in_servers()
+
+    def _require_room_in_servers(self) -> None:
         job, layout = self._config.job, placement.server_layout(self._config)
-        usable = self._usable - COMMUNICATOR_BYTES
-        if placement.engine_nodes(self._config) and (needed := self._server_bytes(layout)) > usable:
-            sizes = self._server_sizes(_MOST_NODES)
-            count = next(
-                (size for size in sizes if self._server_bytes(replace(layout, gpus=size)) <= usable), None
-            )
-            remedy = f"It fits with --set job.engine_gpus={count}" if count else "No server can hold it"
-            if (nodes := (count or 0) // self._cluster.gpus_per_node) and job.engine_nodes % nodes:
-                remedy += f" --set job.engine_nodes={nodes}"
-            raise InputError(
-                f"A server needs about {needed / _GIB:,.1f} GiB on each GPU for its weights and one "
-                f"sequence, and can use {self._room}.\n{remedy}.\n{_OVERRIDE}"
-            )
+
+        def room(layout: ServerLayout) -> float:
+            return ServerMemory(job.engine_args, layout, self._cluster.memory_gib).room
+
+        if (needed := self._server_bytes(layout)) <= room(layout):
+            return
+        others = (replace(layout, gpus=size) for size in self._server_sizes(_MOST_NODES))
+        count = next((other.gpus for other in others if self._server_bytes(other) <= room(other)), None)
+        remedy = f"It fits with --set job.engine_gpus={count}" if count else "No server can hold it"
+        if (nodes := (count or 0) // self._cluster.gpus_per_node) and job.engine_nodes % nodes:
+            remedy += f" --set job.engine_nodes={nodes}"
+        if layout.attention_groups > 1:
+            remedy += ".\nA lower --max-running-requests in job.engine_args leaves more room"
+        raise InputError(
+            f"A server needs about {needed / _GIB:,.1f} GiB on each GPU for its weights and one sequence, "
+            f"and SGLang would give it {room(layout) / _GIB:,.1f} of the {self._cluster.memory_gib:g} on one "
+            f"{self._cluster.gpu}.\n{remedy}.\n{_OVERRIDE}"
+        )
+
+    def _server_overhead(self, config: RunConfig) -> int:
+        server = ServerMemory(
+            config.job.engine_args, placement.server_layout(config), self._cluster.memory_gib
+        )
+        return _SERVER_OVERHEAD + COMMUNICATOR_BYTES + round(server.padding)
 
     def _server_bytes(self, layout: ServerLayout) -> int:
         """On each GPU, with one sequence."""

@@ -117,6 +117,8 @@ class _Layer:
     """Bytes that an engine holds, and those of them that it splits by heads."""
     row_parallel: int = 0
     """Parameters of the dense linears whose inputs tensor parallelism splits."""
+    experts_last: int = 0
+    """Bytes of the routed experts' second linears, as they are multiplied."""
     saved: float = 0
     """Bytes that a token leaves for the backward pass."""
     passing: float = 0
@@ -136,8 +138,8 @@ class MemoryModel:
         self._cached_heads = (
             1 if count("get('kv_lora_rank') or 0", least=0) else count("key_width // head_size")
         )
-        self._latent_projections = 0
-        """Bytes of those that every GPU of an engine holds whole."""
+        self._latent_projections = self._folded_copies = 0
+        """Bytes that every GPU of an engine holds whole, and of SGLang's second copy of what it folds."""
         for linear in shapes.linears:
             if linear.layer is not None and not linear.mtp:
                 self._add(self._layers[linear.layer], linear, plan)
@@ -147,6 +149,7 @@ class MemoryModel:
         # A group of attention's ranks has the embedding too.
         of_a_group = sum(layer.served_attention for layer in self._layers) + 2 * self._table
         shared_out = self._packed_model - of_a_group - self._latent_projections
+        of_a_group += self._folded_copies
         return self._latent_projections + of_a_group // server.attention_gpus + shared_out // server.gpus
 
     def engine_cache(self, server: ServerLayout, tokens: int) -> int:
@@ -166,9 +169,12 @@ class MemoryModel:
             self._latent_projections += served
         elif module.startswith("attention."):
             layer.served_attention += served
+        if linear.name.endswith(".kv_b_proj"):
+            self._folded_copies += served
         if linear.routed:
             layer.routed += linear.parameters
             layer.packed_routed += packed
+            layer.experts_last += served * module.endswith(".fc2")
         else:
             layer.dense += linear.parameters
             layer.packed_dense += packed
@@ -243,8 +249,10 @@ class MemoryModel:
         with_graph = [self._layers[number] for number in numbers if number >= first]
 
         def for_backward(layer: _Layer) -> float:
-            """In bitwise mode, each microbatch gathers the row-parallel weights whole."""
-            return tokens * layer.saved + 2 * layer.row_parallel * (work.bitwise and parallel.tensor > 1)
+            """In bitwise mode, each microbatch keeps the weights that it got from other ranks."""
+            gathered = 2 * layer.row_parallel * (parallel.tensor > 1)
+            exchanged = layer.experts_last / expert_ranks * (parallel.expert_tensor > 1)
+            return tokens * layer.saved + (gathered + exchanged) * work.bitwise
 
         saved = sum(
             2 * self._hidden * tokens if work.recompute else for_backward(layer) for layer in with_graph

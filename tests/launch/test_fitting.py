@@ -10,6 +10,7 @@ from megatron_nvfp4.cli import main
 from megatron_nvfp4.files.bundled import bundled_folder
 from megatron_nvfp4.launch import slurm_executor
 from megatron_nvfp4.launch.batch_script import batch_script
+from megatron_nvfp4.launch.server_memory import ServerMemory
 from megatron_nvfp4.models import describe_model, plan_model
 from megatron_nvfp4.models.memory import COMMUNICATOR_BYTES, MemoryModel, ServerLayout
 from megatron_nvfp4.rl import register_reward
@@ -137,7 +138,7 @@ def test_a_gpu_of_a_server_holds_its_group_s_attention_and_a_whole_latent():
     memory = MemoryModel(plan_model("bf16", shapes), shapes)
     together, apart = ServerLayout(16), ServerLayout(16, 16)
     assert memory.engine_cache(together, 1) == memory.engine_cache(apart, 1) == 61 * 2 * (512 + 64)
-    by_heads = 61 * (1536 * 128 * 192 + 512 * 128 * 256 + 128 * 128 * 7168) + 129280 * 7168
+    by_heads = 61 * (1536 * 128 * 192 + 2 * 512 * 128 * 256 + 128 * 128 * 7168) + 129280 * 7168
     assert memory.engine_weights(apart) - memory.engine_weights(together) == 2 * by_heads * 15 // 16
     memory = MemoryModel(plan_model("bf16", QWEN), describe_model(QWEN))
     assert [memory.engine_cache(ServerLayout(gpus), 1) for gpus in (1, 4, 8)] == [98304, 24576, 24576]
@@ -155,6 +156,27 @@ def test_a_gpu_of_a_server_holds_its_group_s_attention_and_a_whole_latent():
 def test_a_server_whose_attention_does_not_divide_is_refused(plan, overrides, message):
     with pytest.raises(InputError, match=message):
         plan("cluster.gpu=h100", *overrides, base="deepseek-v3")
+
+
+@pytest.mark.parametrize(
+    ("gpus", "groups", "flags", "share"),
+    [
+        (1, 1, "", 0.835),
+        (16, 1, "", 0.805),
+        (8, 8, "", 0.592),
+        (16, 16, "", 0.353),
+        (16, 16, "--max-running-requests 256", 0.808),
+        (16, 16, "--mem-fraction-static=0.7", 0.7),
+    ],
+)
+def test_a_server_gets_the_share_that_sglang_computes_on_an_h100(gpus, groups, flags, share):
+    server = ServerMemory(flags.split(), ServerLayout(gpus, groups), 81559 / 1024)
+    assert round(server.room / (81559 * 2**20), 3) == share
+
+
+def test_a_server_whose_graphs_leave_no_room_for_its_weights_is_refused(plan):
+    with pytest.raises(InputError, match=r"(?s)SGLang would give it 28\.5.*--max-running-requests"):
+        plan("cluster.gpu=h100", "job.engine_args=--attn-dp-size 16", base="deepseek-v3")
 
 
 def test_bitwise_mode_keeps_the_gathered_output_projections(plan):
