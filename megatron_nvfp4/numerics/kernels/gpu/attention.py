@@ -89,17 +89,10 @@ def _attend(
     A key is read as `MAIN` and `REST` columns, both powers of two. With `parts`, this takes one split.
     """
     await_inputs()
-    tile, group = tiles - 1 - tl.program_id(0) % tiles, tl.program_id(0) // tiles % GROUPS
-    span = spans + 4 * (tl.program_id(0) // (tiles * GROUPS))
-    first_query, queries = tl.load(span), tl.load(span + 1)
-    first_key, keys = tl.load(span + 2), tl.load(span + 3)
+    tile, group, first_query, queries, first_key, keys = _own_tile(spans, tiles, GROUPS)
     if tile * ROWS >= queries * SHARING:
         return
-    row = tile * ROWS + tl.arange(0, ROWS)[:, None]
-    token = row // SHARING
-    head = (first_query + token * step).to(tl.int64) * (GROUPS * SHARING) + group * SHARING + row % SHARING
-    wanted, position = token < queries, keys - queries + token
-    end = tl.minimum(keys - queries + (tile * ROWS + ROWS - 1) // SHARING + 1, keys)
+    head, wanted, position, end = _rows(tile, group, first_query, queries, keys, step, SHARING, GROUPS, ROWS)
     own = _columns(query + head * WIDTH, wanted, 0, MAIN, WIDTH)
     if REST:
         own_rest = _columns(query + head * WIDTH, wanted, MAIN, REST, WIDTH)
@@ -148,6 +141,30 @@ def _attend(
     else:
         result = _divided(all_mixed, all_total) if SPLITS > 1 else _divided(mixed, total)
         tl.store(out + head * VALUE_WIDTH + left + column, result, wanted & (left + column < VALUE_WIDTH))
+
+
+@triton.jit
+def _own_tile(spans: tl.tensor, tiles: tl.tensor, GROUPS: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """This program's tile and group, and its sequence's span."""
+    tile, group = tiles - 1 - tl.program_id(0) % tiles, tl.program_id(0) // tiles % GROUPS
+    span = spans + 4 * (tl.program_id(0) // (tiles * GROUPS))
+    first_query, queries = tl.load(span), tl.load(span + 1)
+    first_key, keys = tl.load(span + 2), tl.load(span + 3)
+    return tile, group, first_query, queries, first_key, keys
+
+
+@triton.jit
+def _rows(
+    tile: tl.tensor, group: tl.tensor, first_query: tl.tensor, queries: tl.tensor, keys: tl.tensor,
+    step: tl.tensor, SHARING: tl.constexpr, GROUPS: tl.constexpr, ROWS: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """Each row's head among all queries, whether it exists, and its position; and the end of their keys."""
+    row = tile * ROWS + tl.arange(0, ROWS)[:, None]
+    token = row // SHARING
+    head = (first_query + token * step).to(tl.int64) * (GROUPS * SHARING) + group * SHARING + row % SHARING
+    wanted, position = token < queries, keys - queries + token
+    end = tl.minimum(keys - queries + (tile * ROWS + ROWS - 1) // SHARING + 1, keys)
+    return head, wanted, position, end
 
 
 @triton.jit

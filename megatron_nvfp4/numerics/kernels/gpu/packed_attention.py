@@ -13,7 +13,15 @@ from torch import Tensor
 
 from megatron_nvfp4.formats import CacheFields, CacheFormat, Format
 from megatron_nvfp4.numerics.kernels.gpu import minifloat
-from megatron_nvfp4.numerics.kernels.gpu.attention import _SPLITS, _divided, _merge_splits, _merged, _nothing
+from megatron_nvfp4.numerics.kernels.gpu.attention import (
+    _SPLITS,
+    _divided,
+    _merge_splits,
+    _merged,
+    _nothing,
+    _own_tile,
+    _rows,
+)
 from megatron_nvfp4.numerics.kernels.gpu.hardware import await_inputs, hardware, starts_early
 from megatron_nvfp4.numerics.kernels.gpu.memory import dense
 from megatron_nvfp4.numerics.kernels.gpu.sums import product_to_add, sum_by_halves
@@ -62,17 +70,11 @@ def _attend_packed(
     GROUPS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
-    tile, group = tiles - 1 - tl.program_id(0) % tiles, tl.program_id(0) // tiles % GROUPS
-    span = spans + 4 * (tl.program_id(0) // (tiles * GROUPS))
-    first_query, queries = tl.load(span), tl.load(span + 1)
-    first_key, keys = tl.load(span + 2), tl.load(span + 3)
+    tile, group, first_query, queries, first_key, keys = _own_tile(spans, tiles, GROUPS)
     if tile * ROWS >= queries * SHARING:
         return
-    row, column = tile * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
-    token = row // SHARING
-    head = (first_query + token * step).to(tl.int64) * (GROUPS * SHARING) + group * SHARING + row % SHARING
-    wanted, position = token < queries, keys - queries + token
-    end = tl.minimum(keys - queries + (tile * ROWS + ROWS - 1) // SHARING + 1, keys)
+    head, wanted, position, end = _rows(tile, group, first_query, queries, keys, step, SHARING, GROUPS, ROWS)
+    column = tl.arange(0, WIDTH)[None, :]
     own = tl.load(query + head * WIDTH + column, wanted, 0.0)
 
     split = tl.program_id(1)
