@@ -8,6 +8,7 @@ import hashlib
 import inspect
 import io
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -64,7 +65,9 @@ def in_front(name):
 
 def variables(**extra):
     """The environment variables under which either interpreter finds this checkout."""
-    return {**os.environ, "PYTHONPATH": str(ROOT), **extra}
+    # Megatron sets these whenever an earlier test builds a model, and would refuse another choice.
+    own = {name: value for name, value in os.environ.items() if not re.fullmatch("NVTE_.*_ATTN", name)}
+    return {**own, "PYTHONPATH": str(ROOT), **extra}
 
 
 def vllm_variables(**extra):
