@@ -13,12 +13,17 @@ from megatron_nvfp4.numerics.bitwise.attention import Sequences, attend, attend_
 from megatron_nvfp4.numerics.bitwise.autograd import with_gradient_of
 from megatron_nvfp4.numerics.bitwise.gated_delta import States
 from megatron_nvfp4.numerics.bitwise.rotary import Rotary, rotate
-from megatron_nvfp4.numerics.cache_rows import in_place_of, pack, padded, spread, unpack
+from megatron_nvfp4.numerics.cache_rows import Slots, in_place_of, pack, padded, spread, unpack
 
 
 class Cache(Protocol):
     def __call__(self, layer: int, /, *new: Tensor) -> tuple[Tensor, ...]:
         """Takes the batch's keys and values, latents or packed rows. Gives all that its `sequences` name."""
+
+
+class RowCache(Protocol):
+    def __call__(self, layer: int, heads: int, row_bytes: int, /) -> Slots:
+        """Of a layer whose cache is quantized."""
 
 
 class StateCache(Protocol):
@@ -39,6 +44,8 @@ class Batch:
     """Of the layers whose cache is quantized."""
     states: StateCache | None = None
     """A sampler's. A trainer's sequences are whole."""
+    rows: RowCache | None = None
+    """A sampler's, into which packed rows are written directly. Without it, they go through `cache`."""
 
 
 class HeadNorms(NamedTuple):
@@ -76,8 +83,11 @@ def cache_and_attend(
     if fmt is None:
         keys, values = batch.cache(layer, key, value)
         return attend(query, keys, values, sequences, scale)
-    query, key, value, scale = spread(query), spread(key), padded(value), scale / fmt.padded(width)
-    (rows,) = batch.cache(layer, pack(query, key, value, fmt))
+    (query, key), value, scale = spread(query, key), padded(value), scale / fmt.padded(width)
+    if batch.rows is None:
+        (rows,) = batch.cache(layer, pack(query, key, value, fmt))
+    else:
+        rows = pack(query, key, value, fmt, batch.rows(layer, key.shape[1], fmt.row_bytes(width)))
     if (whole := sequences.whole) is None or not torch.is_grad_enabled():
         return attend_packed(query, rows, fmt, sequences, scale)[..., :width]
 

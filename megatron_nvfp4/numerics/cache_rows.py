@@ -7,23 +7,41 @@ Rounding still harms keys most, and only through those products. A head's querie
 key is steered: rounded so that its own token's queries see almost no error. Later ones then see less too.
 """
 
-from dataclasses import replace
 from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 from torch.nn.functional import pad
 
 from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.formats import CacheFields, CacheFormat, Format
-from megatron_nvfp4.numerics.bitwise import dense, operators
+from megatron_nvfp4.numerics.bitwise import operators
+from megatron_nvfp4.numerics.bitwise.dense import require_bf16
 from megatron_nvfp4.numerics.operators import format_key
-from megatron_nvfp4.numerics.quantizer import QuantizedTensor, quantize
+from megatron_nvfp4.numerics.quantizer import QuantizedTensor
+
+# On a GPU, each of a warp's threads takes at most one block of a head.
+_WIDEST = 512
 
 
-def spread(x: Tensor) -> Tensor:
-    """Rotates each head, and pads it. The entries are ±1, so products grow by the padded width."""
-    return dense.linear(x, _hadamard(x.shape[-1], x.device))
+class Slots(NamedTuple):
+    """Where a sampler keeps one layer's rows."""
+
+    rows: Tensor
+    """uint8 [lines, heads, bytes]."""
+    lines: Tensor
+    """Of the new tokens."""
+
+
+def spread(query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
+    """Rotates each head of [tokens, heads, width], and pads it.
+
+    The entries are ±1, so products grow by the padded width.
+    """
+    _require_own_queries(query, key)
+    return _Spread.apply(query, key)
 
 
 def padded(value: Tensor) -> Tensor:
@@ -32,17 +50,33 @@ def padded(value: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def pack(query: Tensor, key: Tensor, value: Tensor, fmt: CacheFormat) -> Tensor:
+def pack(query: Tensor, key: Tensor, value: Tensor, fmt: CacheFormat, slots: Slots | None = None) -> Tensor:
     """uint8 [tokens, heads, bytes], from `spread` queries and keys, and `padded` values.
 
-    A row depends on its own token alone. `query` must have every head that shares a key.
+    A row depends on its own token alone. `query` must have every head that shares a key. With `slots`, it
+    writes there, and gives all of their rows.
     """
-    keys = _fields(key if fmt.keys is None else _steered(query, key, fmt.keys))
-    pairs = zip(keys, _fields(value if fmt.values is None else quantize(value, fmt.values)), strict=True)
-    fields = [field for pair in pairs for field in pair if field is not None]
-    if filler := fmt.row_bytes(key.shape[-1]) - sum(field.shape[-1] for field in fields):
-        fields.append(fields[0].new_zeros(*key.shape[:-1], filler))
-    return torch.cat(fields, -1)
+    _require_own_queries(query, key)
+    require_bf16(key, value)
+    (tokens, heads, width), size = key.shape, fmt.row_bytes(key.shape[2])
+    if value.shape != key.shape or width != fmt.padded(width) or width > _WIDEST:
+        raise InputError(
+            f"Keys {tuple(key.shape)} and values {tuple(value.shape)} must be padded alike, "
+            f"to at most {_WIDEST} columns."
+        )
+    rows, lines = slots or (key.new_empty(tokens, heads, size, dtype=torch.uint8), None)
+    if lines is not None and not (
+        (rows.dtype, rows.shape[1:], lines.shape) == (torch.uint8, (heads, size), (tokens,))
+        and rows.device == lines.device == key.device
+        and rows.is_contiguous()
+    ):
+        raise InputError(
+            f"Keys {tuple(key.shape)} on {key.device} do not fit {len(lines)} lines of a cache of "
+            f"{rows.dtype} {tuple(rows.shape)} on {rows.device} with {fmt}."
+        )
+    keys, values = (None if part is None else format_key(part) for part in (fmt.keys, fmt.values))
+    operators.pack_rows(query, key, value, keys, values, rows, lines)
+    return rows
 
 
 def unpack(rows: Tensor, width: int, fmt: CacheFormat) -> tuple[Tensor, Tensor]:
@@ -57,14 +91,13 @@ def as_cached(query: Tensor, key: Tensor, value: Tensor, fmt: CacheFormat) -> tu
     Tensors are [..., heads, width].
     """
     with torch.no_grad():
-        rotation = _hadamard(key.shape[-1], key.device).float()
-        keys, values = spread(key.bfloat16()), padded(value.bfloat16())
-        if fmt.keys:
-            keys = _steered(spread(query.bfloat16()), keys, fmt.keys).dequantize(torch.float32)
-        if fmt.values:
-            values = quantize(values, fmt.values).dequantize()
-        keys = keys.float() @ (rotation / len(rotation))
-    return in_place_of(key, keys), in_place_of(value, values[..., : value.shape[-1]])
+        width, rotation = key.shape[-1], _hadamard(key.shape[-1], key.device).float()
+        queries, keys, values = (x.bfloat16().reshape(-1, *x.shape[-2:]) for x in (query, key, value))
+        rows = pack(*spread(queries, keys), padded(values), fmt)
+        key_fields, value_fields = fmt.fields(width)
+        keys = _widened(rows, key_fields, fmt.keys, torch.float32) @ (rotation / len(rotation))
+        values = _widened(rows, value_fields, fmt.values)[..., : value.shape[-1]]
+    return in_place_of(key, keys.view(key.shape)), in_place_of(value, values.view(value.shape))
 
 
 def in_place_of(x: Tensor, rounded: Tensor) -> Tensor:
@@ -72,29 +105,34 @@ def in_place_of(x: Tensor, rounded: Tensor) -> Tensor:
     return rounded.to(x.dtype) + (x - x.detach())
 
 
-def _steered(query: Tensor, key: Tensor, fmt: Format) -> QuantizedTensor:
-    (*tokens, heads, width), nearest = key.shape, quantize(key, fmt)
-    if query.shape[-2] % heads or (*query.shape[:-2], query.shape[-1]) != (*tokens, width):
+class _Spread(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.rotation = _hadamard(key.shape[2], key.device)
+        return operators.spread(query, key, ctx.rotation)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, ...]:
+        # BF16 products are slow on most CPUs.
+        rotation = ctx.rotation if ctx.rotation.is_cuda else ctx.rotation.float()
+        return tuple(grad.to(rotation.dtype) @ rotation for grad in grads)
+
+
+def _require_own_queries(query: Tensor, key: Tensor) -> None:
+    require_bf16(query, key)
+    if not query.ndim == key.ndim == 3 or query.shape[::2] != key.shape[::2] or query.shape[1] % key.shape[1]:
         raise InputError(f"Queries {tuple(query.shape)} are not those of the keys {tuple(key.shape)}.")
-    exact, codes, scales = (part.flatten(0, -2) for part in (key, nearest.codes, nearest.scales))
-    queries = query.reshape(-1, query.shape[-2] // heads, width)
-    codes = operators.steer(queries, exact, codes, scales, nearest.amax, format_key(fmt))
-    return replace(nearest, codes=codes.view_as(nearest.codes))
 
 
-def _fields(x: Tensor | QuantizedTensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    if isinstance(x, Tensor):
-        return x.contiguous().view(torch.uint8), None, None
-    amax = None if x.amax is None else x.amax.view(*x.shape[:-1], 1).view(torch.uint8)
-    return x.codes, amax, x.scales
-
-
-def _widened(rows: Tensor, fields: CacheFields, fmt: Format | None) -> Tensor:
+def _widened(
+    rows: Tensor, fields: CacheFields, fmt: Format | None, dtype: torch.dtype = torch.bfloat16
+) -> Tensor:
     codes, amax, scales = (rows[..., field].contiguous() for field in fields)
     if fmt is None:
-        return codes.view(torch.bfloat16)
+        return codes.view(torch.bfloat16).to(dtype)
     outer = amax.flatten().view(torch.float32) if fmt.has_outer_scale else None
-    return QuantizedTensor(codes, scales, outer, fmt).dequantize()
+    return QuantizedTensor(codes, scales, outer, fmt).dequantize(dtype)
 
 
 @cache

@@ -15,6 +15,7 @@ from megatron_nvfp4.decoder.attention import Batch, cache_and_attend
 from megatron_nvfp4.formats import CacheFormat
 from megatron_nvfp4.numerics.bitwise.attention import Sequences, spans_of
 from megatron_nvfp4.numerics.bitwise.gated_delta import States, state_lines
+from megatron_nvfp4.numerics.cache_rows import Slots
 from megatron_nvfp4.sampler.graphs import Graphs
 
 # From tokens to the logits of the wanted rows, or of all.
@@ -116,7 +117,8 @@ class FixedShapes:
     ) -> Tensor:
         """`lines` are the new tokens' places in the cache."""
         states = partial(self._layer_states, cache(lambda: state_lines(sequences.spans[:, 2])))
-        batch = Batch(positions, self._longest, sequences, partial(self._cache, lines), self._formats, states)
+        store, rows = partial(self._cache, lines), partial(self._packed_rows, lines)
+        batch = Batch(positions, self._longest, sequences, store, self._formats, states, rows)
         return self._model(tokens, batch, wanted)
 
     def _cache(self, lines: Tensor, layer: int, /, *new: Tensor) -> tuple[Tensor, ...]:
@@ -125,6 +127,11 @@ class FixedShapes:
         for stored, x in zip(self._stored[layer], new, strict=True):
             stored[lines] = x
         return self._stored[layer]
+
+    def _packed_rows(self, lines: Tensor, layer: int, /, *shape: int) -> Slots:
+        if layer not in self._stored:
+            self._stored[layer] = (lines.new_empty(self._size, *shape, dtype=torch.uint8),)
+        return Slots(self._stored[layer][0], lines)
 
     def _layer_states(
         self, lines: Callable[[], Tensor], layer: int, window: tuple[int, ...], matrix: tuple[int, ...], /

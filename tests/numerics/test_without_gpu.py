@@ -18,7 +18,7 @@ from megatron_nvfp4.numerics import MXFP8, operators, quantize, token_logprobs
 from megatron_nvfp4.numerics.bitwise import attention, dense, rotary, router
 from megatron_nvfp4.numerics.bitwise import operators as bitwise
 from megatron_nvfp4.numerics.bitwise.gated_delta import States, state_lines
-from megatron_nvfp4.numerics.cache_rows import pack
+from megatron_nvfp4.numerics.cache_rows import Slots, pack, spread
 from megatron_nvfp4.numerics.experts import expert_block, weighted_swiglu
 from megatron_nvfp4.numerics.linear import grouped_linear
 from megatron_nvfp4.numerics.quantizer import row_amax
@@ -37,7 +37,7 @@ KERNELS = HERE.parents[1] / "megatron_nvfp4/numerics/kernels/gpu"
 BITWISE = {
     KERNELS / f"{name}.py" for name in ("attention", "dense_product", "log_softmax", "router", "rowwise")
 }
-PACKED = {KERNELS / "packed_attention.py", KERNELS / "steering.py"}
+PACKED = {KERNELS / "packed_attention.py", KERNELS / "cache_rows.py"}
 DELTA = {KERNELS / "gated_delta.py"}
 # Bytes of shared memory for one block; for sm_80, the least that sm_86 and sm_89 offer too.
 SHARED_MEMORY = {80: 101376, 90: 232448, 100: 232448, 103: 232448}
@@ -87,6 +87,7 @@ def quick_interpreter_run():
         "test_linear.py::test_widths_whose_columns_a_gpu_interleaves[cpu-[0, 0, 1, 0]]",
         "test_routing.py::test_each_token_gets_its_own_experts[cpu-nvfp4-rl]",
         "test_stored_bytes.py",
+        "test_kv_cache.py::test_every_device_writes_the_same_rows[cpu-k4v4-3-64]",
         "test_gated_delta.py::test_a_sampler_s_states_give_the_bits_of_whole_sequences[cpu-odd]",
         "test_linear.py::test_swiglu_equals_autograds[cpu-24]",
     ) as process:
@@ -186,14 +187,14 @@ def test_the_kernels_of_qwen3_next_compile_once_for_all_batches(capability):
 def test_attention_to_a_quantized_cache_compiles(name, capability):
     fmt, x, spans = CACHE_FORMATS[name], torch.zeros(8, 8, 128).bfloat16(), torch.zeros(1, 4).int()
     with compiling(capability) as kernels:
-        rows = pack(x, x[:, :1], x[:, :1], fmt)
+        rows = pack(*spread(x, x[:, :1]), x[:, :1], fmt)
+        pack(x, x[:, :1], x[:, :1], fmt, Slots(rows, torch.arange(8)))
         for queries, slots in ((8, None), (8, spans), (1, spans)):
             attention.attend_packed(
                 x[:queries], rows, fmt, attention.Sequences(spans, queries, slots=slots), 0.1
             )
     check(kernels, capability)
-    unused = set() if fmt.keys else {"_steer"}
-    assert {kernel.name for kernel in kernels.values()} >= launched(PACKED) - unused | {"_merge_splits"}
+    assert {kernel.name for kernel in kernels.values()} >= launched(PACKED) | {"_merge_splits"}
 
 
 @pytest.mark.parametrize(

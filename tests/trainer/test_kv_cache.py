@@ -40,13 +40,13 @@ def test_the_trainer_sees_what_the_sampler_stores(family, bitwise, monkeypatch):
     apply_recipe(other, "bf16", bitwise=bitwise, quiet=True)
     sampler = BuiltInSampler(transformers_config(shapes), shapes, plan, current_device(), bitwise)
     WeightSync([model], plan, [InProcessEngine(sampler)], shapes).update()
-    held, cache = {}, FixedShapes._cache
+    held, step = {}, FixedShapes.step
 
-    def noting(self, lines, layer, *new):
-        held[layer] = cache(self, lines, layer, *new)
-        return held[layer]
+    def noting(self, tokens):
+        held.update(self._stored)
+        return step(self, tokens)
 
-    monkeypatch.setattr(FixedShapes, "_cache", noting)
+    monkeypatch.setattr(FixedShapes, "step", noting)
     settings = SamplingParams(
         max_new_tokens=12, temperature=1.0, batch_size=4, stop_tokens=frozenset(), return_routes=False
     )

@@ -69,15 +69,22 @@ def attend_packed(
 
 
 @operator
-def steer(
-    queries: Tensor, key: Tensor, codes: Tensor, scales: Tensor, amax: Tensor | None, fmt: str
-) -> Tensor:
-    """Other codes for the quantized [rows, width] `key`, whose error e its [rows, heads, width] see less of.
+def spread(query: Tensor, key: Tensor, rotation: Tensor) -> tuple[Tensor, Tensor]:
+    """`dense_product` of both [tokens, heads, width] with one matrix of `CacheFormat.padded` rows."""
+    return query.new_empty(*query.shape[:2], len(rotation)), key.new_empty(*key.shape[:2], len(rotation))
 
-    Up to `STEERING_MOVES` times, one element moves to the code on the other side of its exact value: the one
-    that most lowers Σ(q·e)² + c|e|². The caution c is `STEERING_CAUTION` times the columns' mean of Σq².
+
+@operator
+def pack_rows(
+    query: Tensor, key: Tensor, value: Tensor, key_format: str | None, value_format: str | None,
+    out_rows: Tensor, lines: Tensor | None,
+) -> None:  # fmt: skip
+    """Writes each token's rows of a `CacheFormat` to its line of `out_rows`, or without `lines` in order.
+
+    A key's codes are steered, so that its queries q see less of its error e. Up to `STEERING_MOVES` times,
+    one element moves to the code on the other side of its exact value: the one that most lowers
+    Σ(q·e)² + c|e|². The caution c is `STEERING_CAUTION` times the columns' mean of Σq².
     """
-    return codes.new_empty(codes.shape)
 
 
 @operator

@@ -9,7 +9,7 @@ from megatron_nvfp4.formats import Format
 
 # A softmax over the vocabulary adds its terms as multiples of 2^-40, so that their order cannot matter.
 FIXED_POINT_ONE = 2.0**40
-# Both define the bytes of a cached key: see `bitwise.operators.steer`.
+# Both define the bytes of a cached key: see `bitwise.operators.pack_rows`.
 STEERING_MOVES, STEERING_CAUTION = 8, 4
 # The delta rule adds this to the squared length of a query or a key, before it divides by the length.
 UNIT_EPSILON = 1e-6

@@ -1,5 +1,6 @@
 """The operators on a CPU: compiled loops for formats and forward passes, and PyTorch for gradients."""
 
+from megatron_nvfp4.numerics.kernels.cpu.cache_rows import pack_rows, spread
 from megatron_nvfp4.numerics.kernels.cpu.convert import (
     matrix_amax,
     quantize_matrices,
@@ -29,7 +30,6 @@ from megatron_nvfp4.numerics.kernels.cpu.rowwise import (
     route,
     swiglu,
 )
-from megatron_nvfp4.numerics.kernels.cpu.steering import steer
 from megatron_nvfp4.numerics.reference import swiglu_gradient
 
 __all__ = [
@@ -45,6 +45,7 @@ __all__ = [
     "log_normalizer",
     "logprob_gradient",
     "matrix_amax",
+    "pack_rows",
     "packed_input_gradient",
     "packed_product",
     "product",
@@ -56,7 +57,7 @@ __all__ = [
     "route",
     "row_amax",
     "sort_by_expert",
-    "steer",
+    "spread",
     "swiglu",
     "swiglu_gradient",
     "weight_gradient",

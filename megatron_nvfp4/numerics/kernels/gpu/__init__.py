@@ -3,6 +3,7 @@
 from megatron_nvfp4.numerics.kernels.gpu.activation import swiglu, swiglu_gradient
 from megatron_nvfp4.numerics.kernels.gpu.amax import matrix_amax, row_amax
 from megatron_nvfp4.numerics.kernels.gpu.attention import attend
+from megatron_nvfp4.numerics.kernels.gpu.cache_rows import pack_rows, spread
 from megatron_nvfp4.numerics.kernels.gpu.dense_product import dense_product, head_product
 from megatron_nvfp4.numerics.kernels.gpu.dequantize import widen
 from megatron_nvfp4.numerics.kernels.gpu.gated_delta import convolve, delta_rule
@@ -22,7 +23,6 @@ from megatron_nvfp4.numerics.kernels.gpu.quantize import (
 from megatron_nvfp4.numerics.kernels.gpu.router import route
 from megatron_nvfp4.numerics.kernels.gpu.routing import add_rows, sort_by_expert
 from megatron_nvfp4.numerics.kernels.gpu.rowwise import add_and_norm, gated_norm, rms_norm, rotate
-from megatron_nvfp4.numerics.kernels.gpu.steering import steer
 
 __all__ = [
     "add_and_norm",
@@ -37,6 +37,7 @@ __all__ = [
     "log_normalizer",
     "logprob_gradient",
     "matrix_amax",
+    "pack_rows",
     "packed_input_gradient",
     "packed_product",
     "product",
@@ -48,7 +49,7 @@ __all__ = [
     "route",
     "row_amax",
     "sort_by_expert",
-    "steer",
+    "spread",
     "swiglu",
     "swiglu_gradient",
     "weight_gradient",

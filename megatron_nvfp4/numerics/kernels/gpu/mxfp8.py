@@ -27,16 +27,7 @@ def quantize_mxfp8(
         prob = tl.load(probs + row, inside, 0.0).to(tl.float32)
         x = activate(gate, up, prob).to(first.dtype.element_ty).to(tl.float32)
 
-    # The maximum with zero drops NaN, which a block's scale skips.
-    peak = tl.max(tl.maximum(tl.abs(x), 0.0), 1, keep_dims=True)
-    bits = minifloat.bits_of(peak * (1 / 448))
-    exponent = tl.where(bits <= 0x400000, 0, tl.minimum((bits + 0x7FFFFF) >> 23, 254))
-    y = x * minifloat.decode_e8m0(254 - exponent)
-    size = minifloat.round_e4m3(tl.abs(y))
-    code = tl.where(y == y, minifloat.e4m3_byte(size) | ((minifloat.bits_of(y) >> 24) & 0x80), 0x7F).to(
-        tl.uint8
-    )
-
+    code, exponent = encode_blocks(x)
     block += matrix * rows * BLOCKS
     tl.store(codes + block * 32 + column, code, inside)
     tl.store(scales + block, exponent.to(tl.uint8), inside)
@@ -46,3 +37,16 @@ def quantize_mxfp8(
             minifloat.decode_e4m3(code) * minifloat.decode_e8m0(exponent),
             inside,
         )
+
+
+@triton.jit
+def encode_blocks(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The codes of float32 [blocks, 32], and their scales as a column."""
+    # The maximum with zero drops NaN, which a block's scale skips.
+    peak = tl.max(tl.maximum(tl.abs(x), 0.0), 1, keep_dims=True)
+    bits = minifloat.bits_of(peak * (1 / 448))
+    exponent = tl.where(bits <= 0x400000, 0, tl.minimum((bits + 0x7FFFFF) >> 23, 254))
+    y = x * minifloat.decode_e8m0(254 - exponent)
+    size = minifloat.round_e4m3(tl.abs(y))
+    code = tl.where(y == y, minifloat.e4m3_byte(size) | ((minifloat.bits_of(y) >> 24) & 0x80), 0x7F)
+    return code.to(tl.uint8), exponent

@@ -51,10 +51,11 @@ def rotate(
     query, key, (tokens, _, width) = whole_heads(query), whole_heads(key), query.shape
     outs, (rows, columns) = (query.new_empty(query.shape), key.new_empty(key.shape)), row_tiling(width, 512)
     _rotate[(sum(triton.cdiv(tokens * x.shape[1], rows) for x in outs),)](
-        query, key, optional_dense(query_gain), optional_dense(key_gain), *outs, table, dense(positions),
-        tokens, eps, -1.0 if backwards else 1.0, (query.shape[1], *query.stride()[:2]),
-        (key.shape[1], *key.stride()[:2]), zero_centered, width, table.shape[1] // 2, interleaved,
-        rows, columns, num_warps=2, enable_fp_fusion=False, launch_pdl=starts_early(query),
+        query, key, optional_dense(query_gain), optional_dense(key_gain), *outs, table,
+        positions.contiguous(), tokens, eps, -1.0 if backwards else 1.0,
+        (query.shape[1], *query.stride()[:2]), (key.shape[1], *key.stride()[:2]), zero_centered, width,
+        table.shape[1] // 2, interleaved, rows, columns,
+        num_warps=2, enable_fp_fusion=False, launch_pdl=starts_early(query),
     )  # fmt: skip
     return outs
 
@@ -98,7 +99,7 @@ def _gated_norm(
     )
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["positions"])
 def _rotate(
     query: tl.tensor, key: tl.tensor, query_gain: tl.tensor, key_gain: tl.tensor, query_out: tl.tensor,
     key_out: tl.tensor, table: tl.tensor, positions: tl.tensor, tokens: tl.int64, eps: tl.tensor,

@@ -24,11 +24,8 @@ class PackedPool(MHATokenToKVPool):
         self._formats = formats
         super().__init__(*arguments, **options, kv_cache_layout="nhd")
 
-    def store_rows(self, layer: int, lines: Tensor, rows: Tensor) -> Tensor:
-        """Gives all of the layer's rows."""
-        stored = self.k_buffer[layer].view(torch.uint8)
-        stored[lines] = rows
-        return stored
+    def packed_rows(self, layer: int) -> Tensor:
+        return self.k_buffer[layer].view(torch.uint8)
 
     def _create_buffers_normal(self) -> None:
         """A packed layer's keys and values share its `k_buffer`. SGLang still reads the other's width."""

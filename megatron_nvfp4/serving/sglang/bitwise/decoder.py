@@ -23,6 +23,7 @@ from megatron_nvfp4.decoder.parallel import Group
 from megatron_nvfp4.decoder.weights import attention_of
 from megatron_nvfp4.formats import CacheFormat
 from megatron_nvfp4.numerics.bitwise.attention import Sequences, spans_of
+from megatron_nvfp4.numerics.cache_rows import Slots
 from megatron_nvfp4.packing.modules import PackedExperts
 from megatron_nvfp4.serving.bitwise import EngineForward
 from megatron_nvfp4.serving.sglang.bitwise.states import PoolStates
@@ -52,11 +53,12 @@ class SGLangForward(EngineForward):
         batch, own = forward_batch, None
         if len(x) and not batch.forward_mode.is_idle():
             slots = get_req_to_token_pool().req_to_token
-            cache = partial(self._cache, batch.out_cache_loc, KVWriteLoc(batch.out_cache_loc))
+            cache = partial(self._cache, KVWriteLoc(batch.out_cache_loc))
+            rows = partial(_packed_rows, batch.out_cache_loc)
             # Qwen3.5 has three positions for a token, which differ only in images.
             positions = positions if positions.ndim == 1 else batch.positions
             sequences, states = _sequences(batch, slots), PoolStates(batch)
-            own = Batch(positions, slots.shape[1], sequences, cache, self._formats, states)
+            own = Batch(positions, slots.shape[1], sequences, cache, self._formats, states, rows)
         if get_parallel().attn_dp_size > 1:
             return self.decoder.hidden_states(x, own, partial(_on_all_tokens, batch))
         return x if own is None else self.decoder.hidden_states(x, own)
@@ -75,15 +77,17 @@ class SGLangForward(EngineForward):
     def note_routes(self, block: Any, chosen: Tensor) -> None:
         capture_routed_experts_if_allowed(block.topk.topk_config, block.topk.layer_id, chosen)
 
-    def _cache(self, lines: Tensor, place: KVWriteLoc, layer: int, /, *new: Tensor) -> tuple[Tensor, ...]:
-        if layer in self._formats:
-            return (get_token_to_kv_pool().store_rows(layer, lines, *new),)
+    def _cache(self, place: KVWriteLoc, layer: int, /, *new: Tensor) -> tuple[Tensor, ...]:
         cache, heads = get_kv_layers(), attention_of(self.body.layers[layer])
         if len(new) == 1:
             cache.layer(layer).store(heads.attn_mqa, place, new[0], new[0][..., : heads.kv_lora_rank])
             return (cache.read(layer).key(),)
         cache.layer(layer).store(heads.attn, place, *new)
         return cache.read(layer).key(), cache.read(layer).value()
+
+
+def _packed_rows(lines: Tensor, layer: int, /, *_: int) -> Slots:
+    return Slots(get_token_to_kv_pool().packed_rows(layer), lines)
 
 
 def _sequences(batch: Any, slots: Tensor) -> Sequences:
