@@ -28,6 +28,8 @@ class _Run:
     spans: list[slice] = field(default_factory=list)
     nbytes: int = 0
     base: Tensor | None = None
+    on_host: Tensor | None = None
+    """Where a released base goes. It is kept, since a copy into fresh pages is several times slower."""
 
     def add(self, task: PackTask, routed_regions: list[RoutedRegion]) -> None:
         self.work.append((task, routed_regions))
@@ -79,7 +81,10 @@ class DeltaEncoder:
     def release(self) -> None:
         """Moves the base to host memory, from where the next `pack` takes it back."""
         for run in self._runs:
-            run.base = None if run.base is None else run.base.cpu()
+            if run.base is not None and not run.base.is_cpu:
+                run.base = run.on_host = (
+                    run.base.cpu() if run.on_host is None else run.on_host.copy_(run.base)
+                )
 
     def digests(self) -> dict[Region, int]:
         """After `pack`: this rank's share of the digest of each region that an engine holds."""

@@ -202,7 +202,9 @@ def test_differences_on_a_gpu(chunks, tmp_path, base):
 def test_a_release_frees_the_base_copy(chunks, tmp_path):
     with sync_of(chunks, PluginEngine(CONFIG, RECIPE, folder=tmp_path, device="cuda")) as sync:
         sent = sync.update().bytes_sent
-        for _ in range(2):
+        for step in range(2):
+            nudge(chunks, seed=step)
+            assert sync.update().in_full == (False,)
             held = torch.cuda.memory_allocated()
             sync.release()
             assert held - torch.cuda.memory_allocated() > 0.8 * sent
