@@ -112,6 +112,7 @@ class GpuServer:
         command += ["--nnodes", len(ranks), "--dist-init-addr", f"127.0.0.1:{meeting}"]
         command += ["--disable-custom-all-reduce", "--skip-tokenizer-init", "--skip-server-warmup"]
         command += ["--max-total-tokens", 32768, "--max-running-requests", 64, "--mem-fraction-static", 0.95]
+        command += ["--cuda-graph-bs-decode", 8, 16, 64, "--sleep-on-idle"]
         self._ranks = [
             Process(
                 [*command, *flags, "--node-rank", rank, "--port", free_port() if rank else port],

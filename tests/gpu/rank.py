@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 import time
 from functools import wraps
@@ -36,6 +37,17 @@ def running_out_of_memory(backward, records):
             (records / "struck").write_text(str(time.time()))
             torch.empty(2**50, dtype=torch.uint8, device=trainer.gradients[0].device)
         return backward(trainer, *args)
+
+    return strike
+
+
+def dying(function, saved, step):
+    """Without a word, once the file `saved` names that step."""
+
+    def strike(*args, **options):
+        if saved.exists() and int(saved.read_text()) == step:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return function(*args, **options)
 
     return strike
 
@@ -79,6 +91,11 @@ def main(places, records, *arguments):
     WeightSync.wake = noting_wake
     if os.environ.get("RANK_OUT_OF_MEMORY") == rank:
         Trainer.backward = running_out_of_memory(Trainer.backward, records)
+    if death := os.environ.get("RANK_KILLED"):
+        from tests.support.victim import PLACES
+
+        place, saved, step = json.loads(death)
+        setattr(*PLACES[place], dying(getattr(*PLACES[place]), Path(saved), step))
     try:
         cli.main(arguments)
     finally:

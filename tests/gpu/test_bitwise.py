@@ -23,13 +23,19 @@ LATENT |= {"rope_parameters": LONG_YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}
 DELTA = {"head_dim": 256, "num_attention_heads": 8, "num_hidden_layers": 4, "linear_value_head_dim": 128}
 DELTA |= {"linear_key_head_dim": 128, "linear_num_key_heads": 4, "linear_num_value_heads": 8}
 FEW_STATES = "--max-mamba-cache-size=128"  # or each rank takes half of the free memory for them
-# The family, its sizes, the trainer's ranks and layout, and the flags of a server with two ranks.
+# GLM-4.7-Flash's widths. SGLang has a class of its own for that family, and serves Kimi with DeepSeek-V3's.
+FLASH = {"kv_lora_rank": 512, "qk_nope_head_dim": 192, "qk_rope_head_dim": 64, "v_head_dim": 256}
+FLASH |= {"num_attention_heads": 20, "num_key_value_heads": 20}
+MIXTRAL = {"num_attention_heads": 8, "intermediate_size": 768}
+# The family, its sizes, the trainer's ranks and layout, and the server's ranks and flags.
 CASES = {
-    "deepseek": ("deepseek_v3", LATENT, 4, {"tensor": 2, "context": 2, "expert": 4}, []),
-    "glm": ("glm4_moe", HEADS, 2, {"context": 2}, ["--attn-dp-size=2"]),
-    "cache": ("qwen3_moe", HEADS, 2, {"context": 2}, []),
-    "qwen3_next": ("qwen3_next", DELTA, 4, {"tensor": 2, "context": 2, "expert": 4}, [FEW_STATES]),
-    "qwen3_5": ("qwen3_5_moe_text", DELTA, 2, {"expert": 2}, [FEW_STATES, "--attn-dp-size=2"]),
+    "deepseek": ("deepseek_v3", LATENT, 4, {"tensor": 2, "context": 2, "expert": 4}, 4, []),
+    "glm": ("glm4_moe", HEADS, 2, {"context": 2}, 2, ["--attn-dp-size=2"]),
+    "glm_flash": ("glm4_moe_lite", FLASH, 1, {}, 1, []),
+    "mixtral": ("mixtral", MIXTRAL, 2, {"tensor": 2, "expert_tensor": 2}, 1, []),
+    "cache": ("qwen3_moe", HEADS, 2, {"context": 2}, 2, []),
+    "qwen3_next": ("qwen3_next", DELTA, 4, {"tensor": 2, "context": 2, "expert": 4}, 2, [FEW_STATES]),
+    "qwen3_5": ("qwen3_5_moe_text", DELTA, 2, {"expert": 2}, 2, [FEW_STATES, "--attn-dp-size=2"]),
 }
 
 
@@ -61,10 +67,10 @@ def assert_exact(steps):
 
 @pytest.mark.parametrize("case", CASES)
 def test_no_token_differs(device, has_te, tmp_path, case):
-    family, sizes, trainers, parallel, flags = CASES[case]
+    family, sizes, trainers, parallel, servers, flags = CASES[case]
     recipe = "nvfp4-rl-kv4" if case == "cache" else RECIPE
     export_checkpoint(model := save_model(tmp_path / "model", family, sizes), tmp_path / "export", recipe)
-    ranks = places(device, trainers + 2)
+    ranks = places(device, trainers + servers)
     with start_server(device, ranks[trainers:], tmp_path / "export", recipe, *flags, bitwise=True) as server:
         config = run_config(device, model, server.url, "sglang") | {"recipe": recipe, "parallel": parallel}
         with Training(ranks[:trainers], config, tmp_path / "run") as training:

@@ -30,7 +30,7 @@ pytestmark = [
 ]
 
 # The command that starts a server, with any flags that this machine needs.
-VLLM = os.environ.get("MEGATRON_NVFP4_TEST_VLLM", f"{sys.executable} -m vllm.entrypoints.openai.api_server")
+VLLM = os.environ.get("MEGATRON_NVFP4_TEST_VLLM", f"{sys.executable} -m vllm.entrypoints.cli.main serve")
 MODES = {"graphs": ["-cc.mode=0", "-cc.cudagraph_mode=FULL_DECODE_ONLY"], "compiled": []}
 # torch.compile traces a dense linear, and takes the experts as one operator.
 RECIPE = "extends: nvfp4-rl\nrules: [{layers: 0, modules: [attention.proj], precision: nvfp4}]"
