@@ -38,14 +38,19 @@ def print_kernels(title, call, passes=1):
         call()
         torch.cuda.synchronize()
     events = [one for one in profile.events() if one.device_type == torch.profiler.DeviceType.CUDA]
-    times, launches, end = Counter(), Counter(), 0
-    for event in sorted(events, key=lambda one: one.time_range.end):
+    print_intervals(title, [(one.name, one.time_range.start, one.time_range.end) for one in events], passes)
+
+
+def print_intervals(title, kernels, passes, most=16):
+    """`kernels` are names, each with the microseconds at which it started and ended."""
+    times, launches, previous = Counter(), Counter(), 0
+    for name, start, end in sorted(kernels, key=lambda kernel: kernel[2]):
         # A kernel that starts early only waits until the one before it has ended.
-        times[event.name] += event.time_range.end - max(event.time_range.start, end)
-        launches[event.name] += 1
-        end = event.time_range.end
+        times[name] += end - max(start, previous)
+        launches[name] += 1
+        previous = end
     print(f"{title}: {times.total() / passes:.1f} us in {launches.total() / passes:g} kernels")
-    for name, time in times.most_common(16):
+    for name, time in times.most_common(most):
         print(f"{time / passes:12.1f} us {launches[name] / passes:7g} x {name[:90]}", flush=True)
 
 

@@ -2,73 +2,77 @@
 
     python -m benchmarks.serving.bitwise_cost
 
-The weights are random. A prompt of 4,096 tokens stands for the middle of a response of 8,192. The times
-include reading the prompts.
+The two servers run in turn, with the same random weights. A prompt of 4,096 tokens stands for the middle of a
+response of 8,192. A batch's time includes reading the prompts, and a decoding step's is given too.
+
+An H100 cannot cache 256 such prompts. So beyond `--prompt-tokens` in all, sequences share their prompts, as
+the samples of an RL group do. Both servers then read and store a prompt once, and attend to it for each of
+its sequences.
 """
 
-import time
-from argparse import Namespace
-from contextlib import ExitStack
+from itertools import cycle, islice
 
-from benchmarks.serving.random_model import lean_model
-from benchmarks.serving.rollouts import prompts_of
+from benchmarks.serving import random_weights
+from benchmarks.serving.decoding import print_step_kernels, prompts_of, time_batch
 from benchmarks.serving.server import Server, command_line, model_config, weightless_checkpoint, work_folder
-from megatron_nvfp4.models import plan_model
-from megatron_nvfp4.models.parallelism import Parallelism
-from megatron_nvfp4.sync import SGLangEngine, WeightSync
-from megatron_nvfp4.trainer.ranks import free_memory, megatron_ranks
 
-MODES = ("ordinary", "bitwise")
-CASES = ["1x16", "8x16", "32x16", "64x16", "256x16", "1x4096", "8x4096", "32x4096"]
+CASES = [(sequences, context) for context in (16, 4096) for sequences in (1, 8, 32, 64, 256)]
 
 
-def seconds(server, prompts, tokens):
-    start = time.perf_counter()
-    server.generate(prompts, tokens)
-    return time.perf_counter() - start
+def case_of(text):
+    sequences, context = map(int, text.split("x"))
+    return sequences, context
 
 
-def fill(server, chunks, config, recipe):
-    engine = SGLangEngine(server.url, check="digest")
-    sizes = {"bucket_bytes": 2**27, "staging_bytes": 2**28, "delta": False}
-    with WeightSync(chunks, plan_model(recipe, config), [engine], config, **sizes) as sync:
-        print(f"{recipe}: the weights took {sync.update().paused_seconds:.1f} s")
-    free_memory()
+def batch_of(case, config, prompt_tokens):
+    """The distinct prompts come first, so that their copies find them in the prefix cache."""
+    sequences, context = case
+    distinct = prompts_of(min(sequences, max(prompt_tokens // context, 1)), config, context)
+    return list(islice(cycle(distinct), sequences))
 
 
-def start(mode, arguments, folder, cases):
-    cache = max(sequences * (context + arguments.tokens + 32) for sequences, context in cases)
-    flags = ("--load-format", "dummy", "--mem-fraction-static", 0.95, "--max-total-tokens", cache)
-    flags += ("--max-running-requests", max(sequences for sequences, _ in cases))
+def warm_up(server, cases, config):
+    """Compiles every kernel. Which prompts share a prefill is chance, and its size chooses the tilings."""
+    for power in range(max(context for _, context in cases).bit_length()):
+        for length in (2**power, 3 * 2**power // 2 + 1):
+            server.generate(prompts_of(1, config, length), 1)
+    for case in cases:
+        server.generate(batch_of(case, config, 8192), 2)
+
+
+def start(mode, arguments, folder):
+    sizes = sorted({sequences for sequences, _ in (*arguments.cases, *arguments.profile)})
+    flags = *random_weights.FLAGS, "--mem-fraction-static", 0.93
+    flags += "--max-running-requests", sizes[-1], "--cuda-graph-bs-decode", *sizes
     checkpoint = weightless_checkpoint(folder / mode, model_config(arguments), arguments.recipe)
-    own = Namespace(**vars(arguments) | {"port": arguments.port + MODES.index(mode)})
-    return Server(own, checkpoint, arguments.recipe, *flags, bitwise=mode == "bitwise")
+    return Server(arguments, checkpoint, arguments.recipe, *flags, bitwise=mode == "bitwise")
 
 
 def main():
     parser = command_line(__doc__, layers=48)
-    parser.add_argument("--cases", nargs="+", default=CASES, help="sequences x tokens in a prompt")
+    parser.add_argument("--cases", type=case_of, nargs="+", default=CASES, help="sequences x prompt tokens")
+    parser.add_argument("--profile", type=case_of, nargs="+", default=[], help="cases whose kernels to print")
     parser.add_argument("--tokens", type=int, default=256)
-    parser.add_argument("--together", action="store_true", help="run both servers at once, in 90 GB")
+    parser.add_argument("--prompt-tokens", type=int, default=32 * 4096, help="of a batch's distinct prompts")
     arguments = parser.parse_args()
-    config, times = model_config(arguments), {}
-    cases = [tuple(map(int, case.split("x"))) for case in arguments.cases]
-    prompts = {(sequences, context): prompts_of(sequences, config, context) for sequences, context in cases}
-    with work_folder(arguments) as folder, megatron_ranks(Parallelism(), seed=0):
-        for modes in [MODES] if arguments.together else [[mode] for mode in MODES]:
-            with ExitStack() as stack:
-                servers = {mode: stack.enter_context(start(mode, arguments, folder, cases)) for mode in modes}
-                chunks = lean_model(config, distinct_layers=1)
-                for server in servers.values():
-                    fill(server.wait(), chunks, config, arguments.recipe)
-                    for (_, context), batch in prompts.items():  # compiles every kernel
-                        server.generate(batch[: max(1, 16384 // context)], 2)
-                del chunks
-                for case, batch in prompts.items():
-                    for mode, server in servers.items():
-                        taken = seconds(server, batch, arguments.tokens)
-                        ratio = taken / times.setdefault(case, taken)
-                        print(f"{mode}, {case[0]} prompts of {case[1]}: {taken:.2f} s, {ratio:.2f}x")
+    config, ordinary = model_config(arguments), {}
+    cases = *arguments.cases, *arguments.profile
+    batches = {case: batch_of(case, config, arguments.prompt_tokens) for case in cases}
+    with work_folder(arguments) as folder:
+        for mode in ("ordinary", "bitwise"):
+            with start(mode, arguments, folder) as server:
+                warm_up(random_weights.fill(server.wait()), batches, config)
+                for case in arguments.cases:
+                    taken = time_batch(server, batches[case], arguments.tokens)
+                    base = ordinary.setdefault(case, taken)
+                    print(
+                        f"{mode}, {case[0]} prompts of {case[1]}: {taken.batch_seconds:.2f} s, "
+                        f"{taken.batch_seconds / base.batch_seconds:.2f}x; a step "
+                        f"{taken.step_seconds * 1e3:.2f} ms, {taken.step_seconds / base.step_seconds:.2f}x",
+                        flush=True,
+                    )
+                for case in arguments.profile:
+                    print_step_kernels(f"{mode}, a step of {case[0]} x {case[1]}", server, batches[case])
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ every response runs to its limit. The exit status says whether the logprob gap s
 """
 
 import json
+import resource
 from contextlib import closing
 from unittest.mock import patch
 
@@ -18,6 +19,8 @@ from benchmarks.long_responses import checksum
 from benchmarks.serving.server import Server, command_line, model_config, weightless_checkpoint, work_folder
 from megatron_nvfp4.launch.cluster import load_cluster
 from megatron_nvfp4.launch.fitting import Fitting
+from megatron_nvfp4.models.memory import USABLE_SHARE
+from megatron_nvfp4.rl.learner.policies import compiling_kernels
 from megatron_nvfp4.rl.loop import Loop
 from megatron_nvfp4.rl.setup.config import load_run_config
 from megatron_nvfp4.rl.setup.preflight import prepare_run
@@ -47,32 +50,34 @@ def this_gpu():
     return load_cluster("local", settings)
 
 
-def outside_the_allocator():
-    """The server, and the trainer's context and NCCL buffers."""
+def in_use():
+    """On the whole GPU."""
     free, total = torch.cuda.mem_get_info() if torch.cuda.is_available() else (0, 0)
-    return total - free - torch.cuda.memory_reserved()
+    return total - free
 
 
 def take_steps(run):
-    """The steps' metrics, and the most memory that the trainer held and left in the server's turns."""
-    sleep, steps, held, left = WeightSync.sleep, [], [], []
+    """The steps' metrics, and the most that the GPU and the trainer held at the end of a server's turn."""
+    sleep, steps, used, held = WeightSync.sleep, [], [], []
 
     def measure_and_sleep(sync):
+        used.append(in_use())
         held.append(torch.cuda.memory_allocated())
-        left.append(outside_the_allocator())
         sleep(sync)
 
     with closing(Loop(run, quiet=True)) as loop, patch.object(WeightSync, "sleep", measure_and_sleep):
         for _ in range(run.config.steps):
             steps.append(step := loop.step())
-            parts = ", ".join(f"{name} {step[f'{name}_seconds']:.2f}" for name in ("sync", "wait", "train"))
+            names = "sync", "wait", "train", "switch"
+            parts = ", ".join(f"{name} {step[f'{name}_seconds']:.2f}" for name in names)
             print(
-                f"Step {step['step']}, responses of {step['response_tokens']:.0f} tokens, gap "
+                f"Step {step['step']}, {step['response_tokens']:,} tokens in its responses, gap "
                 f"{step['logprob_gap']}: {step['step_seconds']:.2f} s ({parts}). Switching took "
-                f"{step['switch_seconds'] / step['step_seconds']:.1%}.",
+                f"{step['switch_seconds'] / step['step_seconds']:.1%}. The trainer's peak so far is "
+                f"{step['peak_memory_bytes'] / GIB:.2f} GiB.",
                 flush=True,
             )
-    return steps, max(held), max(left)
+    return steps, max(used), max(held)
 
 
 def main():
@@ -93,19 +98,27 @@ def main():
         export = weightless_checkpoint(folder / "export", model_config(arguments), arguments.recipe)
         flags = "--load-format", "dummy", "--enable-memory-saver"
         flags += "--mem-fraction-static", f"{fitting.share_for_a_server():.2f}"
-        with Server(arguments, export, arguments.recipe, *flags, bitwise=True) as server:
-            server.wait()
-            with megatron_ranks(run.config.parallel, 0):
-                steps, held, left = take_steps(run)
-                asleep = outside_the_allocator()
-    estimate = fitting.trainer()
-    for phase, measured, estimated in (
-        ("The trainer at work", torch.cuda.max_memory_allocated(), estimate.allocated),
-        ("The trainer while the server samples", held, estimate.while_servers_sample - estimate.transport),
-        ("The sleeping server, and both contexts", asleep, estimate.sleeping_engine + estimate.transport),
+        with (
+            Server(arguments, export, arguments.recipe, *flags, bitwise=True) as server,
+            megatron_ranks(run.config.parallel, 0),
+        ):
+            with compiling_kernels(run.policy):
+                server.wait()
+            steps, sampling, held = take_steps(run)
+            asleep = in_use() - torch.cuda.memory_reserved()
+    estimate, peak = fitting.trainer(), torch.cuda.max_memory_allocated()
+    for part, measured, estimated in (
+        ("The trainer's turn", peak + asleep, estimate.total),
+        ("  the trainer's tensors", peak, estimate.allocated),
+        ("  the sleeping server, and both contexts", asleep, estimate.sleeping_engine + estimate.transport),
+        ("The server's turn", sampling, USABLE_SHARE * cluster.memory_gib * GIB),
+        ("  the trainer's tensors", held, estimate.while_servers_sample - estimate.transport),
     ):
-        print(f"{phase}: {measured / GIB:.2f} GiB, estimated at {estimated / GIB:.2f}.")
-    print(f"The sampling server, and both contexts: {left / GIB:.2f} GiB.")
+        error = f" ({estimated / measured - 1:+.1%})" if measured else ""
+        print(f"{part}: {measured / GIB:.2f} GiB, estimated at {estimated / GIB:.2f}{error}.")
+    print(f"With its spare blocks, the allocator held {torch.cuda.max_memory_reserved() / GIB:.2f} GiB.")
+    on_host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    print(f"On the host: {on_host / GIB:.1f} GiB, with tensors estimated at {estimate.host / GIB:.1f}.")
     raise SystemExit(any(step["logprob_gap"] for step in steps))
 
 

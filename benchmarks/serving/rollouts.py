@@ -6,32 +6,28 @@
 A recipe with a quantized KV cache runs in bitwise mode, and any other with SGLang's own attention. `bf16` and
 `fp8` have no plugin. `fp8` is SGLang's block FP8 in every linear of the layers, with its FP8 KV cache.
 
-Each server in turn has the whole GPU, and loads a checkpoint of the same random weights. The folder needs
-room for one checkpoint, which is 61 GB in BF16. Every sequence has a prompt of its own. For the long
-responses, each server runs as many sequences as its KV cache holds to the end.
+Each server in turn has the whole GPU, and the same random weights. Every sequence has a prompt of its own.
+For the long responses, each server runs as many sequences as its KV cache holds to the end. `--midpoint`
+gives those sequences prompts of half that length, and times their decoding alone.
 """
 
 import base64
-import random
 import shlex
-import shutil
+import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 
+import httpx
 import numpy as np
+import torch
 
-from benchmarks.serving.random_checkpoint import FP8, write_checkpoint
-from benchmarks.serving.server import Server, command_line, model_config, work_folder
-from megatron_nvfp4.models import plan_model
+from benchmarks.serving import random_weights
+from benchmarks.serving.decoding import print_step_kernels, prompts_of, time_batch
+from benchmarks.serving.server import Server, command_line, model_config, weightless_checkpoint, work_folder
+from megatron_nvfp4.models import describe_model, plan_model
+from megatron_nvfp4.models.planning import cache_bytes, footprint
 from megatron_nvfp4.targets.sglang import ROUTES_FLAG
 
-PROMPT_TOKENS = 16
-
-
-def prompts_of(sequences, config, tokens=PROMPT_TOKENS):
-    draw = random.Random(0)
-    return [draw.sample(range(config["vocab_size"]), tokens) for _ in range(sequences)]
+FP8, PROMPT_TOKENS, MEMORY_SHARE = "fp8", 16, 0.93
 
 
 def tokens_a_second(server, prompts, tokens):
@@ -53,77 +49,103 @@ def distinct_experts(server, prompts, config):
     return [len(np.unique(last[:, layer])) for layer in range(last.shape[1])]
 
 
-def midpoint_rate(server, prompts, tokens):
-    """Of decoding alone. The requests fill the prefix cache, warm up, time all but decoding, and decode."""
-    seconds = []
-    for index, count in enumerate((1, 1, 1, 1 + tokens)):
-        start = time.perf_counter()
-        server.generate(prompts, count, flush=index == 0)
-        seconds.append(time.perf_counter() - start)
-    return len(prompts) * tokens / (seconds[3] - seconds[2])
+def long_responses_in(cache_tokens, arguments):
+    return cache_tokens // (arguments.long_tokens + 2 * PROMPT_TOKENS)
 
 
-def start(arguments, checkpoint, config, name):
-    # In a process of its own, whose memory on the GPU ends with it.
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        pool.submit(write_checkpoint, checkpoint, config, name).result()
-    most, recipe = arguments.most_sequences, "bf16" if name == FP8 else name
-    flags = [ROUTES_FLAG, "--mem-fraction-static", 0.93, "--max-running-requests", most]
-    flags += ["--cuda-graph-max-bs-decode", most]
+def graph_sizes(arguments, plan, shapes):
+    """For a full cache, those of SGLang's sizes that lie near its sequences, which are not yet known."""
+    if not (arguments.long_tokens and torch.cuda.is_available()):
+        return sorted({*arguments.sequences, arguments.most_sequences})
+    saved = sum(linear.weights for linear in random_weights.fp8_linears(shapes))
+    room = MEMORY_SHARE * torch.cuda.get_device_properties(0).total_memory
+    room -= footprint(plan, shapes).packed_bytes - saved
+    most = long_responses_in(int(room) * (2 if saved else 1) // cache_bytes(plan, shapes), arguments)
+    near = range(max(most * 7 // 64, 1) * 8, most + 8, 8)
+    return sorted({*arguments.sequences, *(min(size, arguments.most_sequences) for size in near)})
+
+
+def start(arguments, folder, config, name):
+    recipe, flags = name, [*random_weights.FLAGS, "--mem-fraction-static", MEMORY_SHARE]
     if name == FP8:
+        recipe, config = "bf16", random_weights.in_fp8(config, arguments.fp8_experts_only)
         flags += ["--kv-cache-dtype", "fp8_e4m3", *shlex.split(arguments.fp8_flags)]
-    bitwise = bool(plan_model(recipe, config).cache_formats)
-    return Server(arguments, checkpoint, recipe, *flags, plugin=recipe != "bf16", bitwise=bitwise)
+    plan = plan_model(recipe, shapes := describe_model(config))
+    sizes = graph_sizes(arguments, plan, shapes)
+    flags += ["--max-running-requests", arguments.most_sequences, "--cuda-graph-bs-decode", *sizes]
+    flags += [ROUTES_FLAG] * bool(arguments.sequences)
+    checkpoint, bitwise = weightless_checkpoint(folder, config, recipe), bool(plan.cache_formats)
+    return Server(arguments, checkpoint, recipe, *flags, plugin=recipe != "bf16", bitwise=bitwise), sizes[-1]
 
 
-def measure(server, config, arguments, name):
-    rates = {}
+def measure(server, largest_graph, config, arguments, name):
+    """Each case, with its tokens a second."""
     for sequences in arguments.sequences:
-        prompts = prompts_of(sequences, config)
+        prompts = prompts_of(sequences, config, PROMPT_TOKENS)
         experts = distinct_experts(server, prompts, config)
         rounds = [tokens_a_second(server, prompts, arguments.tokens) for _ in range(arguments.rounds)]
-        rates[f"{sequences} sequences"] = max(rounds)
         print(
             f"{name}, {sequences} sequences: {[round(rate) for rate in rounds]} tokens/s; distinct experts "
             f"in a step: {np.mean(experts):.1f} a layer, at least {min(experts)}"
         )
-    if arguments.long_tokens:
-        cache = server.settings()["max_total_num_tokens"]
-        sequences = cache // (arguments.long_tokens + 2 * PROMPT_TOKENS)
-        if sequences > arguments.most_sequences:
-            raise SystemExit(f"The cache of {name} holds {sequences} long responses. Raise --most-sequences.")
-        case = f"responses of {arguments.long_tokens} tokens"
-        if arguments.midpoint:
-            context = PROMPT_TOKENS + (arguments.long_tokens - arguments.tokens) // 2
-            rate = midpoint_rate(server, prompts_of(sequences, config, context), arguments.tokens)
-            rates[f"the middle of {case}"] = rate
-        else:
-            rates[case] = rate = tokens_a_second(server, prompts_of(sequences, config), arguments.long_tokens)
-        print(f"{name}, {sequences} long responses in a cache of {cache:,} tokens: {rate:.0f} tokens/s")
-    return rates
+        yield f"{sequences} sequences", max(rounds)
+    if not arguments.long_tokens:
+        return
+    cache, case = server.settings()["max_total_num_tokens"], f"responses of {arguments.long_tokens} tokens"
+    if (sequences := long_responses_in(cache, arguments)) > largest_graph:
+        raise SystemExit(f"The cache of {name} holds {sequences} long responses. Raise --most-sequences.")
+    if arguments.midpoint:
+        prompts = prompts_of(
+            sequences, config, PROMPT_TOKENS + (arguments.long_tokens - arguments.tokens) // 2
+        )
+        seconds = time_batch(server, prompts, arguments.tokens)
+        print(
+            f"{name}: {seconds.step_seconds * 1e3:.2f} ms a step, {seconds.batch_seconds:.1f} s with prompts"
+        )
+        case, rate = f"the middle of {case}", sequences / seconds.step_seconds
+    else:
+        rate = tokens_a_second(server, prompts_of(sequences, config, PROMPT_TOKENS), arguments.long_tokens)
+    print(f"{name}, {sequences} long responses in a cache of {cache:,} tokens: {rate:.0f} tokens/s")
+    yield case, rate
+    if arguments.profile:
+        print_step_kernels(f"{name}, a step of {sequences} sequences", server, prompts)
 
 
 def main():
     parser = command_line(__doc__, layers=48)
     parser.add_argument("--sequences", type=int, nargs="*", default=[8, 64, 256])
     parser.add_argument("--most-sequences", type=int, default=256, help="that a server runs at once")
-    parser.add_argument("--against", nargs="+", default=["bf16"], help=f"recipes, or {FP8}")
+    parser.add_argument("--against", nargs="*", default=["bf16"], help=f"recipes, or {FP8}")
     parser.add_argument("--fp8-flags", default="", help="more flags for that server alone")
+    parser.add_argument(
+        "--fp8-experts-only", action="store_true", help="keep its attention's linears in BF16"
+    )
     parser.add_argument("--tokens", type=int, default=256)
     parser.add_argument("--long-tokens", type=int, default=8192, help="0 leaves the long responses out")
     parser.add_argument("--midpoint", action="store_true", help="time only --tokens in their middle")
+    parser.add_argument("--profile", action="store_true", help="print the kernels of a step there")
     parser.add_argument("--rounds", type=int, default=2)
     arguments = parser.parse_args()
     if max(arguments.sequences, default=0) > arguments.most_sequences:
         parser.error("Raise --most-sequences to the largest of --sequences.")
-    config, rates = model_config(arguments), {}
+    if arguments.profile and not arguments.midpoint:
+        parser.error("--profile needs --midpoint.")
+    config, ours, failed = model_config(arguments), {}, False
     with work_folder(arguments) as folder:
         for index, name in enumerate((arguments.recipe, *arguments.against)):
-            with start(arguments, checkpoint := folder / f"server-{index}", config, name) as server:
-                rates[name] = measure(server.wait(), config, arguments, name)
-            shutil.rmtree(checkpoint)
-            for case, rate in rates[name].items() if index else ():
-                print(f"{case}: {rates[arguments.recipe][case] / rate:.2f} times {name.upper()}", flush=True)
+            try:
+                server, largest_graph = start(arguments, folder / f"server-{index}", config, name)
+                with server:
+                    random_weights.fill(server.wait())
+                    for case, rate in measure(server, largest_graph, config, arguments, name):
+                        if not index:
+                            ours[case] = rate
+                        elif case in ours:
+                            print(f"{case}: {ours[case] / rate:.2f} times {name.upper()}", flush=True)
+            except (SystemExit, httpx.HTTPError) as error:  # the other servers' figures still count
+                print(f"{name} failed: {error}", file=sys.stderr)
+                failed = True
+    raise SystemExit(failed)
 
 
 if __name__ == "__main__":

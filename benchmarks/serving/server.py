@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -31,6 +32,8 @@ def command_line(description, layers):
     parser.add_argument("--recipe", default="nvfp4-rl")
     parser.add_argument("--launcher", default=f"{sys.executable} -m sglang.launch_server")
     parser.add_argument("--flags", default="", help="more flags for every server")
+    parser.add_argument("--ordinary-flags", default="", help="and for those outside bitwise mode")
+    parser.add_argument("--lifetime", type=float, default=None, help="seconds after which a server is killed")
     parser.add_argument("--port", type=int, default=23000)
     parser.add_argument("--folder", type=Path, default=None, help="for models and logs; else a temporary one")
     return parser
@@ -50,7 +53,7 @@ def work_folder(arguments):
 
 
 def weightless_checkpoint(folder, config, recipe):
-    """For `--load-format dummy`. A sync then brings the weights."""
+    """For `--load-format dummy`. The weights come later."""
     folder.mkdir()
     files = {"config.json": json.dumps(config).encode()}
     if recipe != "bf16":
@@ -79,6 +82,7 @@ class Server:
             *settings.args,
             *map(str, flags),
             *shlex.split(arguments.flags),
+            *shlex.split("" if bitwise else arguments.ordinary_flags),
         ]
         loopback = {
             "SGLANG_HOST_IP": "127.0.0.1",
@@ -92,6 +96,9 @@ class Server:
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
             )
+        self._limit = threading.Timer(arguments.lifetime, self._kill)
+        self._limit.daemon = True
+        self._limit.start()
 
     def wait(self):
         while self._process.poll() is None:
@@ -99,7 +106,7 @@ class Server:
                 if self._client.get("health", timeout=60).is_success:
                     return self
             time.sleep(0.25)
-        raise SystemExit(f"SGLang did not start:\n{self.log.read_text(errors='replace')[-3500:]}")
+        raise SystemExit("SGLang did not start.")
 
     def post(self, route, body):
         return self._client.post(route, json=body)
@@ -107,20 +114,41 @@ class Server:
     def settings(self):
         return self._client.get("server_info").raise_for_status().json()
 
-    def generate(self, prompts, tokens, temperature=1.0, flush=True, **options):
-        """From an empty cache, and with logprobs, as RL needs them."""
-        if flush:
-            self._client.post("flush_cache?timeout=10").raise_for_status()
-        sampling = {"max_new_tokens": tokens, "temperature": temperature, "ignore_eos": True}
-        body = {"input_ids": prompts, "sampling_params": sampling, "return_logprob": True, **options}
-        return [
-            one["meta_info"] for one in self._client.post("generate", json=body).raise_for_status().json()
-        ]
+    def flush(self):
+        self._client.post("flush_cache?timeout=10").raise_for_status()
+
+    def generate(self, prompts, tokens, temperature=1.0, **options):
+        """From an empty cache."""
+        self.flush()
+        body = _request(prompts, tokens, temperature=temperature) | options
+        return [one["meta_info"] for one in self.post("generate", body).raise_for_status().json()]
+
+    def stream(self, prompts, tokens, every):
+        """A sequence's index and length, at its first and last token and after `every` more."""
+        body = _request(prompts, tokens, temperature=1.0, stream_interval=every) | {"stream": True}
+        with self._client.stream("POST", "generate", json=body) as answer:
+            for line in answer.raise_for_status().iter_lines():
+                if line.startswith("data: {"):
+                    if "error" in (report := json.loads(line.removeprefix("data: "))):
+                        raise SystemExit(f"SGLang did not sample: {report['error']}")
+                    yield report["index"], report["meta_info"]["completion_tokens"]
 
     def __enter__(self):
         return self
 
-    def __exit__(self, *_):
+    def __exit__(self, failure, *_):
+        self._limit.cancel()
+        self._kill()
+        self._process.wait()
+        if failure:
+            print(f"SGLang's log ends:\n{self.log.read_text(errors='replace')[-3500:]}", file=sys.stderr)
+
+    def _kill(self):
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
+
+
+def _request(prompts, tokens, **sampling):
+    """With logprobs, as RL needs them."""
+    sampling |= {"max_new_tokens": tokens, "ignore_eos": True}
+    return {"input_ids": prompts, "sampling_params": sampling, "return_logprob": True}

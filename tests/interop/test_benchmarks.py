@@ -8,12 +8,13 @@ import sys
 
 import pytest
 
-from benchmarks.serving.random_checkpoint import FP8, write_checkpoint
+from benchmarks.serving.random_weights import in_fp8, random_tensors
 from megatron_nvfp4.checkpoints.hugging_face import HuggingFaceSource
 from megatron_nvfp4.models import describe_model
 from tests.interop.environments import ROOT, sglang_python
 from tests.interop.sglang_server import free_port
 from tests.support.models import config_of
+from tests.sync.cases import save
 
 pytestmark = [pytest.mark.interop, pytest.mark.slow]
 
@@ -68,20 +69,21 @@ def test_a_quantized_cache_is_compared_with_its_recipe_without_one(benchmark):
     assert cases == ["4 sequences", "the middle of responses of 400 tokens"]
 
 
-def test_the_fp8_baseline_has_the_weights_of_the_others(tmp_path):
+@pytest.mark.parametrize("experts_only", [False, True])
+def test_the_fp8_baseline_has_the_weights_of_the_others(tmp_path, experts_only):
     config = config_of("qwen3_moe", hidden_size=256, moe_intermediate_size=128, head_dim=64)
     shapes = describe_model(config)
-    for name in ("bf16", FP8):
-        write_checkpoint(tmp_path / name, config, name)
-    exact, rounded = (HuggingFaceSource(tmp_path / name, shapes).read for name in ("bf16", FP8))
+    for name, own in (("bf16", config), ("fp8", in_fp8(config, experts_only))):
+        save(tmp_path / name, own, dict(random_tensors(describe_model(own), "cpu")))
+    exact, rounded = (HuggingFaceSource(tmp_path / name, shapes).read for name in ("bf16", "fp8"))
     for linear in shapes.linears:
         name = f"{linear.name_of(1)}.weight"
         error = (rounded(name) - exact(name)).float().norm() / exact(name).float().norm()
-        assert 0.02 < error < 0.03 if linear.module else error == 0
+        assert 0.02 < error < 0.03 if (linear.routed if experts_only else linear.module) else error == 0
 
 
 def test_sampling_is_compared_with_and_without_bitwise_mode(benchmark):
-    output = benchmark("bitwise_cost", "--cases 2x40 --tokens 32")
+    output = benchmark("bitwise_cost", "--cases 2x40 --prompt-tokens 40 --tokens 32")
     assert re.findall(r"(\w+), 2 prompts of 40: [\d.]+ s", output) == ["ordinary", "bitwise"]
 
 
