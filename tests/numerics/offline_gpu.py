@@ -191,6 +191,7 @@ def _permute_bytes(low, high, selector):
 
 _INSTRUCTIONS = {
     "fma.rn.bf16x2": _multiply_add_pairs,
+    "lop3.b32": lambda inside, outside, mask: inside & mask | outside & ~mask,
     "mul.rn.f32": np.multiply,
     "prmt.b32": _permute_bytes,
     "rcp.approx.ftz.f32": np.reciprocal,

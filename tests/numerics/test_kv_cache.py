@@ -172,7 +172,9 @@ def test_a_head_is_rotated_alike_in_any_place(width, device):
 
 @pytest.mark.parametrize(
     ("name", "width", "length"),
-    [("k8v4", 128, 600), ("k4v4", 64, 135), ("k8v8", 32, 135), ("k4v16", 24, 135), ("k16v8", 16, 135)],
+    [("k8v4", 128, 600), ("k4v4", 64, 135), ("k8v8", 32, 135), ("k4v16", 24, 135), ("k16v8", 16, 135)]
+    # Each pair of format and width has a layout of its own in a GPU's registers.
+    + [(name, width, 270) for name in FORMATS for width in (32, 64, 128)],
 )
 def test_training_prefill_and_decoding_give_the_same_bits(name, width, length, device):
     fmt, scale = FORMATS[name], width**-0.5

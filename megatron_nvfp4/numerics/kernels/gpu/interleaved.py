@@ -34,9 +34,9 @@ def widen_interleaved(codes: Tensor, scales: Tensor) -> Tensor:
 def interleaved_pairs(low: tl.tensor, high: tl.tensor, factor: tl.tensor) -> tl.tensor:
     """From [rows, blocks] of code words and scale pairs, [rows, 8 * blocks] pairs over `PAIR_GAIN`."""
     pairs: tl.tuple = ()
+    first, second = minifloat.e2m1_all_apart(low), minifloat.e2m1_all_apart(high)
     for j in tl.static_range(4):
-        both = tl.join(minifloat.e2m1_apart(low, j), minifloat.e2m1_apart(high, j))
-        pairs += (minifloat.multiply_pairs(both, factor[:, :, None]),)
+        pairs += (minifloat.multiply_pairs(tl.join(first[j], second[j]), factor[:, :, None]),)
     joined = tl.join(tl.join(pairs[0], pairs[2]), tl.join(pairs[1], pairs[3]))
     dealt = joined.reshape(low.shape[0], low.shape[1] // 4, 4, 8).permute(0, 1, 3, 2)
     return dealt.reshape(low.shape[0], low.shape[1] * 8)

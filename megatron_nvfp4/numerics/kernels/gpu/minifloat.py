@@ -1,4 +1,4 @@
-"""E2M1, E4M3 and E8M0 conversions inside kernels, from instructions that every GPU since sm_80 has."""
+"""E2M1, E4M3 and E8M0 conversions inside kernels, for every GPU since sm_80."""
 
 import triton
 import triton.language as tl
@@ -127,29 +127,61 @@ def e2m1_apart(word: tl.tensor, index: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def e4m3_pair(word: tl.tensor, index: tl.tensor) -> tl.tensor:
-    """The two E4M3 values in half `index` of a word."""
-    both = pick_bytes(word, tl.zeros_like(word), 0x4140 + index * 0x0202)
-    size = both & 0x007F007F
-    # Only the size of a NaN, 0x7F, carries into bit 7.
-    nans = ((size + 0x00010001) & 0x00800080) * 0xFF
-    return times_power_of_two((size * 16) | ((both - size) * 256) | nans, 120)
+def e2m1_all_apart(word: tl.tensor) -> tl.tuple:
+    """`e2m1_apart` for each index. Every two share the work of moving the signs away from the magnitudes."""
+    low, high = _pick_bits(word << 6, word, 0xFF00FF00), _pick_bits(word, word >> 6, 0xFE00FE00)
+    return (low << 6) & 0x81C081C0, (low << 2) & 0x81C081C0, (high << 4) & 0x81C081C0, high & 0x81C081C0
+
+
+@triton.jit
+def _pick_bits(inside: tl.tensor, outside: tl.tensor, MASK: tl.constexpr) -> tl.tensor:
+    operands = [inside, outside, tl.full(inside.shape, MASK, tl.uint32)]
+    return tl.inline_asm_elementwise(
+        "lop3.b32 $0, $1, $2, $3, 0xE4;", "=r,r,r,r", operands, tl.uint32, True, 1
+    )
+
+
+@triton.jit
+def e4m3_pair(word: tl.tensor, first: tl.tensor, second: tl.tensor) -> tl.tensor:
+    """The E4M3 values in two bytes of a word."""
+    zeros = tl.zeros_like(word)
+    if tl.target_info.cuda_capability_geq(8, 9):
+        pair = tl.inline_asm_elementwise(
+            """{.reg .b16 a, b; .reg .b32 both; .reg .f32 x, y;
+            cvt.u16.u32 a, $1; cvt.rn.f16x2.e4m3x2 both, a; mov.b32 {a, b}, both;
+            cvt.f32.f16 x, a; cvt.f32.f16 y, b; cvt.rn.bf16x2.f32 $0, y, x;}""",
+            "=r,r", [pick_bytes(word, zeros, zeros + first + second * 0x10)], tl.uint32, True, 1,
+        )  # fmt: skip
+    else:
+        both = pick_bytes(word, zeros, zeros + 0x4040 + first + second * 0x100)
+        size = both & 0x007F007F
+        # Only the size of a NaN, 0x7F, carries into bit 7.
+        nans = ((size + 0x00010001) & 0x00800080) * 0xFF
+        pair = times_power_of_two((size * 16) | ((both - size) * 256) | nans, 120)
+    return pair
 
 
 @triton.jit
 def scale_pair(encoded: tl.tensor) -> tl.tensor:
     """An E4M3 block scale that the quantizer has just made, so neither negative nor NaN, twice."""
-    tiny = encoded.to(tl.uint32) * 0x00100010  # the value times 2^-120
-    return times_power_of_two(times_power_of_two(tiny, 120), 119)
+    return two_scales(encoded.to(tl.uint32) * 0x10001)
+
+
+@triton.jit
+def two_scales(halves: tl.tensor) -> tl.tensor:
+    """`scale_pair` of the two such bytes that a word's halves hold."""
+    return times_power_of_two(times_power_of_two(halves * 16, 120), 119)
 
 
 @triton.jit
 def stored_scale_pair(encoded: tl.tensor) -> tl.tensor:
     """`scale_pair` for any byte, since a file may hold a corrupt one."""
-    tiny = (encoded.to(tl.int8, bitcast=True).to(tl.int32) * 16) & 0x87F0
-    # Only the size of a NaN, 0x7F, carries into bit 11.
-    tiny += ((tiny + 16) & 0x0800) * 15
-    return times_power_of_two(times_power_of_two(tiny.to(tl.uint32) * 0x10001, 120), 119)
+    if tl.target_info.cuda_capability_geq(8, 9):
+        value = encoded.to(tl.float8e4nv, bitcast=True).to(tl.float16).to(tl.float32) * 2.0**119
+        pair = pair_of(value, value)
+    else:
+        pair = times_power_of_two(e4m3_pair(encoded.to(tl.uint32), 0, 0), 119)
+    return pair
 
 
 @triton.jit
