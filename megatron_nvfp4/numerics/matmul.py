@@ -31,17 +31,12 @@ def forward_product(
     reduce_amax: AmaxReducer | None = None,
     *,
     spare_rows: bool = False,
-    sources: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | QuantizedTensor]:
     """rows·Wᵀ as Blackwell computes it: exact code-times-scale products, outer scales last.
 
     The rows are `x`, or `swiglu(x, probs)`, quantized to `activations`. They are returned too.
     With `spare_rows`, `counts` has one more entry, for last rows that belong to no expert.
-    With `sources`, each sorted row is that row of `x`, which is quantized once however many experts take it.
     """
-    per_tensor = activations is not None and activations.scales_whole_tensor
-    if sources is not None and (per_tensor or not isinstance(weights, QuantizedTensor)):
-        x, sources = x.index_select(0, sources), None
     _check(x, probs, weights, counts[:-1] if spare_rows else counts, activations, bias)
     rows: Tensor | QuantizedTensor
     if activations is None:
@@ -53,14 +48,14 @@ def forward_product(
     if not isinstance(weights, QuantizedTensor):
         return operators.product(operand, _listed(weights), counts, bias, True), rows
     return operators.packed_product(
-        operand, x_amax, x_format, *_parts(weights), counts, bias, x.dtype, sources
+        operand, x_amax, x_format, *packed_parts(weights), counts, bias, x.dtype
     ), rows
 
 
 def input_gradient(grad: Tensor, weights: Experts, counts: Tensor) -> Tensor:
     """dY·W, with packed weights dequantized to the gradient's type first."""
     if isinstance(weights, QuantizedTensor):
-        return operators.packed_input_gradient(grad, *_parts(weights), counts)
+        return operators.packed_input_gradient(grad, *packed_parts(weights), counts)
     return operators.product(grad, _listed(weights), counts, None, False)
 
 
@@ -73,7 +68,7 @@ def _listed(weights: Sequence[Tensor] | Tensor) -> list[Tensor]:
     return [weights] if isinstance(weights, Tensor) else list(weights)
 
 
-def _parts(weights: QuantizedTensor) -> tuple[Tensor, Tensor, Tensor | None, str]:
+def packed_parts(weights: QuantizedTensor) -> tuple[Tensor, Tensor, Tensor | None, str]:
     amax = None if weights.amax is None else weights.amax.reshape(-1)
     return weights.codes, weights.scales, amax, format_key(weights.format)
 

@@ -153,13 +153,9 @@ def packed_product(
     counts: Tensor,
     bias: Tensor | None,
     dtype: torch.dtype,
-    sources: Tensor | None,
 ) -> Tensor:
-    """x·Wᵀ with the outer scales applied last. With `x_format`, `x` holds `quantize_rows`' products.
-
-    With `sources`, the rows that are sorted by expert are those rows of `x`.
-    """
-    return x.new_empty((x if sources is None else sources).shape[0], codes.shape[1], dtype=dtype)
+    """x·Wᵀ with the outer scales applied last. With `x_format`, `x` holds `quantize_rows`' products."""
+    return x.new_empty(x.shape[0], codes.shape[1], dtype=dtype)
 
 
 @operator
@@ -192,3 +188,14 @@ def sort_by_expert(chosen: Tensor, probs: Tensor, experts: int) -> tuple[Tensor,
 def add_rows(x: Tensor, rows: Tensor) -> Tensor:
     """For each line of `rows`, the float32 sum of those rows of `x` in ascending order, leaving out -1."""
     return x.new_empty(rows.shape[0], x.shape[1])
+
+
+@operator
+def packed_experts(
+    x: Tensor, chosen: Tensor, probs: Tensor,
+    fc1_codes: Tensor, fc1_scales: Tensor, fc1_amax: Tensor | None, fc1_format: str,
+    fc2_codes: Tensor, fc2_scales: Tensor, fc2_amax: Tensor | None, fc2_format: str,
+    fc1_activations: str | None, fc2_activations: str | None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """`routing.expert_results` for BF16 tokens, widths in multiples of 32, and no scale that spans tokens."""
+    return x.new_empty(chosen.numel(), fc2_codes.shape[1]), chosen.new_empty(chosen.shape, dtype=torch.int32)

@@ -3,15 +3,17 @@
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import torch
 
-from megatron_nvfp4.formats import LinearNumerics
+from megatron_nvfp4.formats import Format, LinearNumerics
 from megatron_nvfp4.numerics import matmul, operators
 from megatron_nvfp4.numerics.kernels import empty_packed
 from megatron_nvfp4.numerics.quantizer import QuantizedTensor, quantize_experts, quantize_input
+from megatron_nvfp4.numerics.routing import routed_experts
 
 
 class ExpertLinear(NamedTuple):
@@ -59,7 +61,19 @@ def _jobs(linear: ExpertLinear, probs: torch.dtype, device: torch.device) -> Ite
     if activations is not None:
         yield partial(quantize_input, source, weighting, counts, activations, None, with_products=True)
     key = None if activations is None else operators.format_key(activations)
-    rows = x, amax if activations and activations.has_outer_scale else None, key
-    product = partial(operators.packed_product, *rows, codes, scales, packed.amax, operators.format_key(fmt))
-    for sources in [None] if linear.after_swiglu else [None, counts.int()]:
-        yield partial(product, counts, None, x.dtype, sources)
+    row_amax = amax if activations and activations.has_outer_scale else None
+    yield partial(
+        operators.packed_product, x, row_amax, key, *matmul.packed_parts(packed), counts, None, x.dtype
+    )
+    if linear.after_swiglu:
+        yield partial(_sample, packed, activations)
+
+
+def _sample(fc2: QuantizedTensor, activations: Format | None) -> None:
+    experts, hidden, width = fc2.shape
+    codes, scales = (
+        part.zero_() for part in empty_packed(fc2.codes, (experts, 2 * width, hidden), fc2.format)
+    )
+    fc1, x = replace(fc2, codes=codes, scales=scales), codes.new_zeros(1, hidden, dtype=torch.bfloat16)
+    chosen, probs = (codes.new_zeros(1, 2, dtype=dtype) for dtype in (torch.int64, torch.float32))
+    routed_experts(x, chosen, probs, fc1, fc2, activations, activations)

@@ -23,6 +23,7 @@ from megatron_nvfp4.numerics.routing import routed_experts
 _EXPERTS, _TOP, _HIDDEN, _WIDTH = 128, 8, 2048, 768
 _TIMED = LinearNumerics(weights=NVFP4(), activations=NVFP4(scaling="per_token"))
 _CHECKED = _TIMED, LinearNumerics(weights=NVFP4()), LinearNumerics(weights=MXFP8(), activations=MXFP8())
+_BF16 = LinearNumerics()
 _SMALL = [
     Tiling(16, columns, depth, 4, stages) for columns, depth, stages in product((64, 128), (128, 256), (3, 4))
 ]
@@ -47,7 +48,7 @@ def tune(device: torch.device) -> Iterator[tuple[str, Tiling, float]]:
             partial(
                 routed_experts, x, experts, probs, *weights(one.weights), one.activations, one.activations
             )
-            for one in _CHECKED
+            for one in ((_BF16, *_CHECKED) if job == "wide" else _CHECKED)  # the first is timed
         ]
         earlier, expected = chosen[job], [layer() for layer in layers]
         times = {
@@ -67,11 +68,12 @@ def tune(device: torch.device) -> Iterator[tuple[str, Tiling, float]]:
     write_atomically(file, json.dumps({"version": VERSION, "tilings": chosen}))
 
 
-def _weights(device: torch.device, fmt: Format) -> tuple[QuantizedTensor, QuantizedTensor]:
-    fc1, fc2 = (
-        quantize_experts([torch.randn(shape, device=device).bfloat16()] * _EXPERTS, fmt)
-        for shape in ((2 * _WIDTH, _HIDDEN), (_HIDDEN, _WIDTH))
-    )
+def _weights(
+    device: torch.device, fmt: Format | None
+) -> tuple[QuantizedTensor | Tensor, QuantizedTensor | Tensor]:
+    shapes = (2 * _WIDTH, _HIDDEN), (_HIDDEN, _WIDTH)
+    stacks = ([torch.randn(shape, device=device).bfloat16()] * _EXPERTS for shape in shapes)
+    fc1, fc2 = (quantize_experts(stack, fmt) if fmt else torch.stack(stack) for stack in stacks)
     return fc1, fc2
 
 

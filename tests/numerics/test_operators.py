@@ -5,6 +5,7 @@ import torch
 
 from megatron_nvfp4.numerics import MXFP8, operators
 from megatron_nvfp4.numerics.experts import expert_block
+from megatron_nvfp4.numerics.matmul import packed_parts
 from megatron_nvfp4.numerics.operators import format_key
 from megatron_nvfp4.numerics.quantizer import quantize_experts
 from tests.numerics.cases import NUMERICS, TOKENS, WEIGHTS, make_block, same_bits, sampled_block
@@ -12,7 +13,8 @@ from tests.numerics.cases import NUMERICS, TOKENS, WEIGHTS, make_block, same_bit
 
 @pytest.mark.long
 def test_every_operator_passes_opcheck(device):
-    x, fc1, _, counts, probs = make_block([3, 0, 5], device)
+    x, fc1, fc2, counts, probs = make_block([3, 0, 5], device)
+    fc2 = packed_parts(quantize_experts(fc2, WEIGHTS))
     x, probs, fc1 = x.detach(), probs.detach(), [weight.detach() for weight in fc1]
     grad, q = x.repeat(1, 3), quantize_experts(fc1, WEIGHTS)
     packed, tokens = (q.codes, q.scales, q.amax, format_key(WEIGHTS)), format_key(TOKENS)
@@ -27,8 +29,8 @@ def test_every_operator_passes_opcheck(device):
         ("swiglu", x, probs),
         ("swiglu_gradient", x[:, :32], x, probs),
         ("product", x, fc1, counts, None, True),
-        ("packed_product", x, probs, tokens, *packed, counts, None, x.dtype, None),
-        ("packed_product", x[:2], probs[:2], tokens, *packed, counts, None, x.dtype, counts.new_ones(8)),
+        ("packed_product", x, probs, tokens, *packed, counts, None, x.dtype),
+        ("packed_experts", x[:2], counts.repeat(2, 1) % 3, probs[:6].view(2, 3), *packed, *fc2, tokens, None),
         ("packed_input_gradient", grad, *packed, counts),
         ("weight_gradient", grad, x, counts),
         ("sort_by_expert", counts.repeat(2, 1) - 1, probs[:6].view(2, 3), 5),

@@ -11,12 +11,30 @@ from megatron_nvfp4.numerics.routing import routed_experts
 from tests.numerics.cases import NUMERICS, make_block, same_bits
 
 
-@pytest.mark.parametrize("name", ["nvfp4-rl", "mxfp8", "bf16"])
-@torch.no_grad()
+@pytest.mark.parametrize("name", ["nvfp4-rl", "w4a16", "mxfp8", "bf16"])
 def test_each_token_gets_its_own_experts(device, name):
-    numerics = NUMERICS[name]
-    x, fc1, fc2, _, _ = make_block([1, 1, 1, 1], device)
-    chosen = torch.tensor([[3, 0, 1], [-1, 3, -1], [-1, -1, -1], [1, -1, 0]], device=device)
+    check_layer(device, name, torch.tensor([[3, 0, 1], [-1, 3, -1], [-1, -1, -1], [1, -1, 0]]))
+
+
+# Each count selects another tiling, and the last two sort in several spans.
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [14, 30, 80, 700, 900])
+@pytest.mark.parametrize(
+    ("name", "hidden", "width"), [("nvfp4-rl", 160, 96), ("nvfp4-rl", 128, 192), ("mxfp8", 96, 32)]
+)
+def test_uneven_experts_with_widths_that_fill_no_tile(tokens, name, hidden, width):
+    scores = torch.rand(tokens, 6, generator=torch.Generator().manual_seed(0)) * torch.tensor(
+        [2, 2, 4, 1, 0, 2]
+    )
+    chosen = (scores.topk(3).indices - 2).clamp(min=-1)
+    chosen[2] = -1
+    check_layer("cuda", name, chosen, hidden=hidden, width=width)
+
+
+@torch.no_grad()
+def check_layer(device, name, chosen, **sizes):
+    numerics, chosen = NUMERICS[name], chosen.to(device)
+    x, fc1, fc2, _, _ = make_block([len(chosen), 0, 0, 0], device, **sizes)
     probs = torch.rand(chosen.shape, generator=torch.Generator().manual_seed(0)).to(device)
     weights = [
         quantize_experts(w, numerics.weights) if numerics.weights else torch.stack(w) for w in (fc1, fc2)

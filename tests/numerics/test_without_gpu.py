@@ -21,13 +21,14 @@ from megatron_nvfp4.numerics.bitwise.gated_delta import States, state_lines
 from megatron_nvfp4.numerics.cache_rows import Slots, pack, spread
 from megatron_nvfp4.numerics.experts import expert_block, weighted_swiglu
 from megatron_nvfp4.numerics.linear import grouped_linear
-from megatron_nvfp4.numerics.quantizer import row_amax
-from tests.numerics.cases import FORMATS, NUMERICS, make_block, name_of
+from megatron_nvfp4.numerics.quantizer import quantize_experts, row_amax
+from tests.numerics.cases import FORMATS, NUMERICS, TOKENS, WEIGHTS, make_block, name_of, sampled_block
 
 pytest.importorskip("triton")
 import triton
 import triton.language as tl
 
+from megatron_nvfp4.numerics.kernels.gpu.tilings import job_for
 from tests.numerics.machine_code import unasked_fusions
 from tests.numerics.offline_gpu import compiling
 from tests.numerics.test_kv_cache import FORMATS as CACHE_FORMATS
@@ -99,16 +100,22 @@ def quick_interpreter_run():
 @pytest.mark.long
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
 def test_every_kernel_compiles(capability):
-    x, fc1, _, counts, probs = make_block([2, 3], "cpu", hidden=512, width=256)
+    x, fc1, fc2, counts, probs = make_block([2, 3], "cpu", hidden=512, width=512)
     with compiling(capability) as kernels:
         weighted_swiglu(grouped_linear(x, fc1, counts, NUMERICS["nvfp4-rl"]), probs).sum().backward()
         quantize(x, MXFP8()).dequantize()
         row_amax(x)
-        operators.add_rows(x, operators.sort_by_expert(counts[None], probs[None, :2], 4)[3])
+        operators.sort_by_expert(counts[None], probs[None, :2], 4)
+        sampled_block(x, [quantize_experts(one, WEIGHTS) for one in (fc1, fc2)], counts, probs, TOKENS)
+        biggest = job_for(2**20, 1, x.device)
     check(kernels, capability)
     assert {kernel.name for kernel in kernels.values()} == launched(
         set(KERNELS.glob("*.py")) - BITWISE - DELTA - PACKED
     )
+    # Tensor cores add 16 terms at a time. Which 16 depends on how many neighbours a thread holds.
+    used = {"_narrow_product", "_wide_product"} if biggest == "wide" else {"_narrow_product"}
+    products = [kernel.asm["ttgir"] for kernel in kernels.values() if kernel.name in used]
+    assert len({(re.findall(r"kWidth = (\d+)", code) or ["2"])[0] for code in products}) == 1
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Fast paths. `cpu` and `gpu` each implement `numerics.operators` with the bytes of `numerics.reference`."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,15 +16,17 @@ STEERING_MOVES, STEERING_CAUTION = 8, 4
 UNIT_EPSILON = 1e-6
 
 
+class Operand(NamedTuple):
+    """Of a product: a stack of packed weights, or rows that may be `quantize_rows`' products."""
+
+    values: Tensor
+    scales: Tensor | None = None
+    amax: Tensor | None = None
+    format: Format | None = None
+
+
 def empty_packed(like: Tensor, shape: Sequence[int], fmt: Format) -> tuple[Tensor, Tensor]:
     """Room for the codes and scales of a tensor of this shape, on `like`'s device."""
     *leading, width = shape
     codes = like.new_empty(*leading, width // fmt.codes_per_byte, dtype=torch.uint8)
     return codes, like.new_empty(*leading, width // fmt.block_size, dtype=torch.uint8)
-
-
-def gathered(x: Tensor, amax: Tensor | None, sources: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """The rows that `sources` names, and their amax."""
-    if sources is None:
-        return x, amax
-    return x.index_select(0, sources), None if amax is None else amax.index_select(0, sources)

@@ -19,7 +19,7 @@ from megatron_nvfp4.numerics.kernels.cpu.products import (
     product,
     weight_gradient,
 )
-from megatron_nvfp4.numerics.kernels.cpu.routing import add_rows, sort_by_expert
+from megatron_nvfp4.numerics.kernels.cpu.routing import add_rows, packed_experts, sort_by_expert
 from megatron_nvfp4.numerics.kernels.cpu.rowwise import (
     add_and_norm,
     gated_norm,
@@ -46,6 +46,7 @@ __all__ = [
     "logprob_gradient",
     "matrix_amax",
     "pack_rows",
+    "packed_experts",
     "packed_input_gradient",
     "packed_product",
     "product",

@@ -12,7 +12,6 @@ from torch import Tensor
 from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.formats import Format
 from megatron_nvfp4.numerics import reference
-from megatron_nvfp4.numerics.kernels import gathered
 from megatron_nvfp4.numerics.kernels.cpu.convert import widen
 from megatron_nvfp4.numerics.kernels.cpu.dense_product import multiply_into
 
@@ -35,9 +34,7 @@ def packed_product(
     counts: Tensor,
     bias: Tensor | None,
     dtype: torch.dtype,
-    sources: Tensor | None,
 ) -> Tensor:
-    x, x_amax = gathered(x, x_amax, sources)
     counts = _without_spare_rows(counts, len(codes))
 
     def matrix(expert: int) -> Tensor:

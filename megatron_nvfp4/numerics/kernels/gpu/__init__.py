@@ -6,6 +6,7 @@ from megatron_nvfp4.numerics.kernels.gpu.attention import attend
 from megatron_nvfp4.numerics.kernels.gpu.cache_rows import pack_rows, spread
 from megatron_nvfp4.numerics.kernels.gpu.dense_product import dense_product, head_product
 from megatron_nvfp4.numerics.kernels.gpu.dequantize import widen
+from megatron_nvfp4.numerics.kernels.gpu.expert_layer import packed_experts
 from megatron_nvfp4.numerics.kernels.gpu.gated_delta import convolve, delta_rule
 from megatron_nvfp4.numerics.kernels.gpu.log_softmax import log_normalizer, logprob_gradient
 from megatron_nvfp4.numerics.kernels.gpu.packed_attention import attend_packed
@@ -21,8 +22,9 @@ from megatron_nvfp4.numerics.kernels.gpu.quantize import (
     quantize_rows,
 )
 from megatron_nvfp4.numerics.kernels.gpu.router import route
-from megatron_nvfp4.numerics.kernels.gpu.routing import add_rows, sort_by_expert
+from megatron_nvfp4.numerics.kernels.gpu.routing import add_rows
 from megatron_nvfp4.numerics.kernels.gpu.rowwise import add_and_norm, gated_norm, rms_norm, rotate
+from megatron_nvfp4.numerics.kernels.gpu.sorting import sort_by_expert
 
 __all__ = [
     "add_and_norm",
@@ -38,6 +40,7 @@ __all__ = [
     "logprob_gradient",
     "matrix_amax",
     "pack_rows",
+    "packed_experts",
     "packed_input_gradient",
     "packed_product",
     "product",

@@ -18,6 +18,20 @@ from megatron_nvfp4.numerics.kernels.gpu.nvfp4_block import encode_block
 def quantize_nvfp4(
     first: tl.tensor, table: tl.tensor, probs: tl.tensor, codes: tl.tensor, scales: tl.tensor,
     products: tl.tensor, rows: tl.int64, amaxes: tl.tensor, amax_stride: tl.tensor,
+    SETTINGS: tl.constexpr,
+) -> None:  # fmt: skip
+    await_inputs()
+    matrix = tl.program_id(1)
+    quantize_tile(
+        tl.program_id(0), matrix, matrix_at(first, table, matrix), probs, codes, scales, products, rows,
+        amaxes, amax_stride, SETTINGS[0], SETTINGS[1], SETTINGS[2], SETTINGS[3], SETTINGS[4], SETTINGS[5],
+    )  # fmt: skip
+
+
+@triton.jit
+def quantize_tile(
+    tile: tl.tensor, matrix: tl.tensor, source: tl.tensor, probs: tl.tensor, codes: tl.tensor,
+    scales: tl.tensor, products: tl.tensor, rows: tl.int64, amaxes: tl.tensor, amax_stride: tl.tensor,
     BLOCKS: tl.constexpr, TILE: tl.constexpr, LANES: tl.constexpr,
     CEILING: tl.constexpr, ERROR: tl.constexpr, FAST_ERROR: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -25,19 +39,17 @@ def quantize_nvfp4(
 
     The format's settings must be constants: as arguments they cost 28 registers and a sixth of the speed.
     """
-    await_inputs()
-    matrix, thread = tl.program_id(1), tl.arange(0, TILE)
+    thread = tl.arange(0, TILE)
     if LANES:
-        row = tl.program_id(0).to(tl.int64) * (TILE // LANES) + thread // LANES
+        row = tile.to(tl.int64) * (TILE // LANES) + thread // LANES
         block = row * BLOCKS + thread % LANES
         inside = (row < rows) & (thread % LANES < BLOCKS)
     else:
-        block = tl.program_id(0).to(tl.int64) * TILE + thread
+        block = tile.to(tl.int64) * TILE + thread
         row = (block.to(tl.uint64) // BLOCKS).to(tl.int64)
         inside = block < rows * BLOCKS
         amax = tl.load(amaxes + matrix + row * amax_stride, inside, 1.0)
 
-    source = matrix_at(first, table, matrix)
     if probs is None:
         x = _load_block(source, block, inside)
     else:
@@ -46,7 +58,7 @@ def quantize_nvfp4(
         prob = tl.load(probs + row, inside, 0.0).to(tl.float32)
         x = ()
         for j in tl.static_range(16):
-            x += (activate(gate[j], up[j], prob).to(first.dtype.element_ty).to(tl.float32),)
+            x += (activate(gate[j], up[j], prob).to(source.dtype.element_ty).to(tl.float32),)
 
     peak = tl.abs(x[0])
     for j in tl.static_range(1, 16):
@@ -69,10 +81,11 @@ def quantize_nvfp4(
     )  # fmt: skip
 
     block += matrix * rows * BLOCKS
-    both = low.to(tl.uint64) | (high.to(tl.uint64) << 32)
-    tl.store(codes.to(tl.pointer_type(tl.uint64)) + block, both, inside)
     scale = minifloat.e4m3_byte(scale)
-    tl.store(scales + block, scale.to(tl.uint8), inside)
+    if codes is not None:
+        both = low.to(tl.uint64) | (high.to(tl.uint64) << 32)
+        tl.store(codes.to(tl.pointer_type(tl.uint64)) + block, both, inside)
+        tl.store(scales + block, scale.to(tl.uint8), inside)
     if products is not None and BLOCKS % 4 == 0:
         store_interleaved(products, block, low, high, minifloat.scale_pair(scale), inside)
     elif products is not None:

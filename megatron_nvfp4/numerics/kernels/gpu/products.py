@@ -4,17 +4,16 @@ import torch
 from torch import Tensor
 
 from megatron_nvfp4.formats import NVFP4, Format
-from megatron_nvfp4.numerics.kernels import gathered
+from megatron_nvfp4.numerics.kernels import Operand
 from megatron_nvfp4.numerics.kernels.gpu.dequantize import widen
 from megatron_nvfp4.numerics.kernels.gpu.interleaved import interleaves, widen_interleaved
 from megatron_nvfp4.numerics.kernels.gpu.narrow_product import narrow_product
 from megatron_nvfp4.numerics.kernels.gpu.outer_product import outer_product
 from megatron_nvfp4.numerics.kernels.gpu.outer_scales import scale_settings
-from megatron_nvfp4.numerics.kernels.gpu.tilings import NARROW, tilings
+from megatron_nvfp4.numerics.kernels.gpu.tiles import tile_table
+from megatron_nvfp4.numerics.kernels.gpu.tilings import NARROW, job_for, tilings
 from megatron_nvfp4.numerics.kernels.gpu.wide_product import wide_product
 
-# A taller tile comes faster through the copy engine, which cannot gather.
-_TALLEST_GATHERED = 32
 _compiled: set[tuple[object, ...]] = set()
 
 
@@ -36,34 +35,49 @@ def packed_product(
     counts: Tensor,
     bias: Tensor | None,
     dtype: torch.dtype,
-    sources: Tensor | None,
 ) -> Tensor:
-    counts, settings = _beside(counts, x), scale_settings(x_format, fmt)
+    counts = _beside(counts, x)
     if x.dtype == torch.float16 and not isinstance(fmt, NVFP4):
         x = x.float()  # MXFP8's scales reach outside FP16's range.
     jobs = NARROW if x.dtype == torch.bfloat16 and x.shape[1] % 32 == 0 else {}
-    interleaved = interleaves(x_format, x.shape[1])
 
-    def multiply(x: Tensor, sources: Tensor | None, counts: Tensor, experts: int, job: str) -> Tensor:
-        packed, tiling, row_amax = (codes[:experts], scales[:experts]), tilings(x.device)[job], x_amax
-        if tiling.rows > _TALLEST_GATHERED:
-            (x, row_amax), sources = gathered(x, x_amax, sources), None
-        if job in jobs:
-            operands = x, row_amax, sources, *packed, amax
-            return narrow_product(*operands, fmt, counts, bias, dtype, settings, tiling, interleaved)
-        weights = widen_interleaved(*packed) if interleaved else widen(*packed, None, fmt, x.dtype)
-        return wide_product(x, [weights], counts, bias, True, dtype, row_amax, amax, settings)
+    def multiply(x: Tensor, counts: Tensor, experts: int, job: str) -> Tensor:
+        rows, tiling = Operand(x, None, x_amax, x_format), tilings(x.device)[job]
+        weights = Operand(codes[:experts], scales[:experts], amax, fmt)
+        if job not in jobs or not len(x):
+            return widened_product(rows, weights, counts, dtype, bias)
+        tiles = tile_table(counts, len(weights.values), len(x), tiling.rows)
+        return narrow_product(rows, weights, tiles, tiling, dtype, bias)
 
-    # The first call runs one row through every kernel, so that no later token count waits for the compiler.
-    kind = x.device, codes.shape, x_format, fmt, counts.dtype, bias is not None and bias.dtype, dtype
-    if len(x) and (kind, sources is None) not in _compiled:
+    if len(x) and is_first(
+        x.device, codes.shape, x_format, fmt, counts.dtype, bias is not None and bias.dtype, dtype
+    ):
         one_row = (torch.arange(len(counts), device=x.device) == 0).to(counts.dtype)
         for job in (*jobs, "wide"):
-            multiply(x[:1], None if sources is None else sources.new_zeros(1), one_row, 1, job)
-        _compiled.add((kind, sources is None))
-    rows = len(x if sources is None else sources)
-    job = next((job for job, most in jobs.items() if rows <= most * len(codes)), "wide")
-    return multiply(x, sources, counts, len(counts), job)
+            multiply(x[:1], one_row, 1, job)
+    return multiply(x, counts, len(counts), job_for(len(x), len(codes), x.device))
+
+
+def widened_product(
+    x: Operand, weights: Operand, counts: Tensor, dtype: torch.dtype, bias: Tensor | None = None
+) -> Tensor:
+    """For so many rows that it pays to widen the weights once, in memory."""
+    codes, scales, amax, fmt = weights
+    assert scales is not None and fmt is not None
+    if interleaves(x.format, x.values.shape[1]):
+        stack = widen_interleaved(codes, scales)
+    else:
+        stack = widen(codes, scales, None, fmt, x.values.dtype)
+    return wide_product(
+        x.values, [stack], counts, bias, True, dtype, x.amax, amax, scale_settings(x.format, fmt)
+    )
+
+
+def is_first(*kind: object) -> bool:
+    """The first call of a kind tries every kernel, so that no later token count waits for the compiler."""
+    is_new = kind not in _compiled
+    _compiled.add(kind)
+    return is_new
 
 
 def packed_input_gradient(

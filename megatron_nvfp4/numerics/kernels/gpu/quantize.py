@@ -21,7 +21,7 @@ _ERRORS = {None: nvfp4_block.PLAIN.value, "mae": nvfp4_block.MAE.value, "mse": n
 _NVFP4_TILE = 128
 _MXFP8_TILE = 64
 # One program finds a row's amax, with a thread for each block.
-_WIDEST_ROW = 1024 * NVFP4.block_size
+WIDEST_ROW = 1024 * NVFP4.block_size
 
 
 def quantize_rows(
@@ -30,7 +30,7 @@ def quantize_rows(
     rows, width = shape = x.shape[0], x.shape[1] // (1 if probs is None else 2)
     find_amax = amax is None and isinstance(fmt, NVFP4)
     found = x.new_empty(rows if find_amax else 0, dtype=torch.float32)
-    if _tiled(fmt) or (find_amax and width > _WIDEST_ROW):
+    if _tiled(fmt) or (find_amax and width > WIDEST_ROW):
         x, probs = x if probs is None else swiglu(x, probs), None
         if find_amax:
             found, find_amax = row_amax(x), False
@@ -99,10 +99,26 @@ def _launch(
         grid = triton.cdiv(rows * blocks, _MXFP8_TILE), len(matrices)
         quantize_mxfp8[grid](*operands, blocks, _MXFP8_TILE, enable_fp_fusion=False)
         return
-    lanes = triton.next_power_of_2(blocks) if find_amax else 0
-    tile = max(lanes, _NVFP4_TILE)
-    quantize_nvfp4[triton.cdiv(rows * (lanes or blocks), tile), len(matrices)](
-        *operands, optional_dense(amax), amax_stride, blocks, tile, lanes,
-        fmt.ceiling, _ERRORS[fmt.four_over_six], bool(fmt.fast_error),
-        num_warps=tile // 32, enable_fp_fusion=False, launch_pdl=starts_early(matrices[0]),
+    settings = nvfp4_settings(blocks, fmt, find_amax)
+    quantize_nvfp4[nvfp4_programs(rows, settings), len(matrices)](
+        *operands, optional_dense(amax), amax_stride, settings,
+        num_warps=settings[1] // 32, enable_fp_fusion=False, launch_pdl=starts_early(matrices[0]),
     )  # fmt: skip
+
+
+def nvfp4_settings(blocks: int, fmt: NVFP4, find_amax: bool) -> tuple[int, ...]:
+    """The constants of `quantize_tile`. The second is the number of threads."""
+    lanes = triton.next_power_of_2(blocks) if find_amax else 0
+    return (
+        blocks,
+        max(lanes, _NVFP4_TILE),
+        lanes,
+        fmt.ceiling,
+        _ERRORS[fmt.four_over_six],
+        bool(fmt.fast_error),
+    )
+
+
+def nvfp4_programs(rows: int, settings: tuple[int, ...]) -> int:
+    blocks, tile, lanes = settings[:3]
+    return -(-rows * (lanes or blocks) // tile)

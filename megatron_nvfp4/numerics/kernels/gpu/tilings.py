@@ -18,13 +18,23 @@ VERSION = 1
 NARROW = {"token": 0.25, "decode": 12, "group": 24, "batch": 64, "prefill": 640}
 _DEFAULTS = {
     "token": Tiling(16, 64, 256, warps=4, stages=3),
-    "decode": Tiling(16, 128, 128, warps=4, stages=4),
+    "decode": Tiling(16, 64, 256, warps=4, stages=3),
     "group": Tiling(32, 128, 128, warps=4, stages=3),
-    "batch": Tiling(64, 128, 128, warps=4, stages=3),
+    "batch": Tiling(64, 128, 64, warps=4, stages=4),
     "prefill": Tiling(128, 128, 64, warps=4, stages=4),
     "wide": Tiling(128, 128, 64, warps=4, stages=2),
 }
-_HOPPER = {"wide": Tiling(128, 256, 64, warps=8, stages=4)}
+_HOPPER = {
+    # Programs that start early crowd onto whichever multiprocessors are free. Only two of these fit on one.
+    "token": Tiling(16, 64, 256, warps=4, stages=5),
+    "wide": Tiling(128, 256, 64, warps=8, stages=4),
+}
+
+
+def job_for(rows: int, experts: int, device: torch.device) -> str:
+    # Elsewhere Triton groups a sum's terms by the operands' stored type, so the two kernels would differ.
+    last = "wide" if hardware(device)[0] in (9, 10) else "prefill"
+    return next((job for job, most in NARROW.items() if rows <= most * experts), last)
 
 
 @cache
