@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megatron_nvfp4.models.shapes import EXPERT
 from megatron_nvfp4.packing.modelopt import ScaleGroup, field_name
-from megatron_nvfp4.packing.pack import pack
+from megatron_nvfp4.packing.pack import pack_joined
 from megatron_nvfp4.packing.tensor_names import NamedTensor
 
 # Matrices wait until there are enough for an efficient kernel.
@@ -67,9 +67,11 @@ class StreamPacker:
     def _pack(self, group: ScaleGroup, experts: list[int]) -> None:
         matrices = [self._parts.pop((group, expert)) for expert in experts]
         pieces = [parts[name] for parts in matrices for name in group.shapes]
-        joined = torch.cat([one if one.device == self._device else one.to(self._device) for one in pieces])
-        joined, row = joined.unflatten(0, (len(experts), -1)), 0
-        packed = pack(joined.unbind(), group.format) if group.format else {"weight": joined}
+        pieces, row = [one if one.device == self._device else one.to(self._device) for one in pieces], 0
+        if group.format:
+            packed = pack_joined(pieces, len(group.shapes), group.format)
+        else:
+            packed = {"weight": torch.cat(pieces).unflatten(0, (len(experts), -1))}
         for name, (rows, _) in group.shapes.items():
             fields = {
                 field_name(name, field): stack[:, row : row + rows] if stack.ndim > 1 else stack
