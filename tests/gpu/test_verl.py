@@ -12,6 +12,7 @@ from tests.interop.hosts.verl_job import MISMATCH, RECIPE, STEPS, write_job
 pytestmark = pytest.mark.gpu
 
 SIZES = {"hidden_size": 256, "head_dim": 64, "moe_intermediate_size": 128, "initializer_range": 0.04}
+RAY = "address=local include_dashboard=false num_cpus=8 num_gpus=1 object_store_memory=200000000"
 
 
 def run_verl(folder, engine, **variables):
@@ -21,10 +22,14 @@ def run_verl(folder, engine, **variables):
         pytest.skip(f"{name} is not set")
     folder.mkdir()
     _, _, overrides = write_job(folder, engine, **SIZES)
-    overrides += ["++ray_kwargs.ray_init.address=local", "++ray_kwargs.ray_init.include_dashboard=false"]
+    overrides += [f"++ray_kwargs.ray_init.{setting}" for setting in RAY.split()]
     log = folder / "metrics.jsonl"
     variables |= {"VERL_FILE_LOGGER_PATH": str(log), "RAY_USAGE_STATS_ENABLED": "0", "RAY_DEDUP_LOGS": "0"}
     variables |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # Ray then takes the loopback address
+    variables |= {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}
+    # Without this file in its home, Ray asks the clouds' metadata servers, even with its reports off.
+    (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    variables |= {"HOME": str(folder)}
     command = shlex.split(os.environ[name])
     with Process([*command, *overrides], folder / "verl.log", places("cuda", 1)[0] | variables) as job:
         code = job.wait()

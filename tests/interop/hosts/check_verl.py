@@ -125,6 +125,7 @@ def test_vllm_s_environment_accepts_the_job_for_a_gpu(tmp_path, engine):
     from verl.trainer.ppo.reward import get_custom_reward_fn
     from verl.trainer.ppo.utils import create_rl_dataset, need_critic, need_reference_policy
     from verl.utils.config import omega_conf_to_dataclass, validate_config
+    from verl.utils.tokenizer.continuous_token_wiring import create_continuous_token_builder
     from verl.workers.rollout import get_rollout_class
 
     assert need_reference_policy(config) and not need_critic(config)
@@ -132,11 +133,10 @@ def test_vllm_s_environment_accepts_the_job_for_a_gpu(tmp_path, engine):
     model, rollout = map(omega_conf_to_dataclass, map(config.actor_rollout_ref.get, ("model", "rollout")))
     assert rollout.calculate_log_probs and rollout.free_cache_engine
     prompts = create_rl_dataset(config.data.train_files, config.data, model.tokenizer, None)
-    text = model.tokenizer.apply_chat_template(
-        prompts[0]["raw_prompt"], add_generation_prompt=True, tokenize=False
-    )
-    assert model.tokenizer.encode(text) == [1, 3, 40, 2]
-    assert get_custom_reward_fn(config)(solution_str=model.tokenizer.decode([5, 6]), data_source="") == 0.5
+    builder = create_continuous_token_builder(model.tokenizer, hf_model_type=model.hf_config.model_type)
+    assert builder.build_initial_tokens(prompts[0]["raw_prompt"]) == [1, 3, 40, 2]
+    response = model.tokenizer.decode([5, VOCABULARY - 2, VOCABULARY - 1])
+    assert get_custom_reward_fn(config)(solution_str=response, data_source="") == 0.5
     with pytest.raises(InputError, match="trtllm samples without the serving plugin"):
         get_rollout_class("trtllm")(config=rollout)
 

@@ -13,7 +13,7 @@ MISMATCH = "training/rollout_probs_diff_mean"
 _REWARD = """
 def compute_score(solution_str, **_):
     words = solution_str.split()
-    return sum(int(word[1:]) % 2 for word in words) / max(len(words), 1)
+    return sum(word[-1] in "13579" for word in words) / max(len(words), 1)
 """
 
 
@@ -21,8 +21,10 @@ def save_tokenizer(folder):
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
-    words = Tokenizer(models.WordLevel({f"w{number}": number for number in range(VOCABULARY)}, "w0"))
-    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    # verl's agent loop looks for the last two in any Qwen model's tokenizer.
+    names = [*(f"w{number}" for number in range(VOCABULARY - 2)), "\n", "<|im_end|>"]
+    words = Tokenizer(models.WordLevel({name: number for number, name in enumerate(names)}, "w0"))
+    words.pre_tokenizer = pre_tokenizers.Split(" ", "removed")
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w0")
     tokenizer.chat_template = (
         "{% for one in messages %}w1 {{ one.content }} {% endfor %}{{ 'w2' if add_generation_prompt }}"
@@ -55,7 +57,7 @@ def write_job(folder, engine, **sizes):
         actor.ppo_micro_batch_size_per_gpu=4 ref.log_prob_micro_batch_size_per_gpu=4
         actor.megatron.param_offload=true actor.megatron.optimizer_offload=true
         rollout.name={engine} rollout.n=4 rollout.log_prob_micro_batch_size_per_gpu=4 rollout.max_num_seqs=32
-        rollout.max_model_len=64 rollout.gpu_memory_utilization=0.2 rollout.agent.num_workers=2
+        rollout.max_model_len=64 rollout.gpu_memory_utilization=0.2 rollout.agent.num_workers=1
     """
     trainer = f"""
         n_gpus_per_node=1 nnodes=1 total_training_steps={STEPS} val_before_train=false save_freq={STEPS}
@@ -63,7 +65,8 @@ def write_job(folder, engine, **sizes):
     """
     shapes = describe_model(weights)
     settings = emit("verl", Request(plan=plan_model(RECIPE, shapes), shapes=shapes))
-    words = ["model_engine=megatron", "algorithm.adv_estimator=grpo", "reward.num_workers=2"]
+    words = ["model_engine=megatron", "algorithm.adv_estimator=grpo", "reward.num_workers=1"]
+    words.append("transfer_queue.backend.SimpleStorage.num_data_storage_units=1")
     words.append(f"reward.custom_reward_function.path={folder / 'reward.py'}")
     for section, keys in (("data", data), ("actor_rollout_ref", models), ("trainer", trainer)):
         words += [f"{section}.{key}" for key in keys.split()]
