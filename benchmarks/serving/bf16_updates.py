@@ -8,6 +8,7 @@ buckets are on the GPU already. Their transfer costs both sides the same, and wo
 """
 
 import base64
+import cProfile
 import math
 import multiprocessing
 import os
@@ -39,10 +40,25 @@ def buckets(shapes, size, device):
     buffer = torch.randn(max(size // 2, largest), dtype=torch.bfloat16, device=device)
     result, used = [[]], 0
     for name, shape, _ in sorted(tensors, key=lambda one: one[2]):
-        if used + math.prod(shape) > len(buffer):
+        if used and used + math.prod(shape) > size // 2:  # a larger tensor travels alone
             result, used = [*result, []], 0
         result[-1].append((name, buffer[used : (used := used + math.prod(shape))].view(shape)))
     return result
+
+
+def vllm_flags(folder, recipe, arguments):
+    flags = ["--model", str(folder), "--load-format", "dummy", "--skip-tokenizer-init", "--dtype", "bfloat16"]
+    flags += ["--quantization", "megatron_nvfp4"] if recipe else []
+    return [*flags, "--enforce-eager", *arguments.flags.split()]
+
+
+def prepare_vllm(folder, recipe, arguments):
+    """Most of a start needs no GPU memory, so both contenders do it at once."""
+    if recipe:
+        os.environ["MEGATRON_NVFP4_RECIPE"] = recipe
+    from tests.interop.vllm_model import configure
+
+    configure(vllm_flags(folder, recipe, arguments))
 
 
 def in_vllm(folder, recipe, arguments):
@@ -52,24 +68,27 @@ def in_vllm(folder, recipe, arguments):
 
     from tests.interop.vllm_model import build
 
-    flags = ["--model", str(folder), "--load-format", "dummy", "--skip-tokenizer-init", "--dtype", "bfloat16"]
-    if recipe:
-        os.environ["MEGATRON_NVFP4_RECIPE"] = recipe
-        flags += ["--quantization", "megatron_nvfp4"]
-    config, model = build([*flags, "--enforce-eager", *arguments.flags.split()])
+    def timed_update():
+        # A receiver makes new views for each update, so nothing that was remembered about a tensor helps.
+        received = [[(name, one.detach()) for name, one in bucket] for bucket in update]
+        start = time.perf_counter()
+        for bucket in received:
+            model.load_weights(bucket)
+            torch.cuda.synchronize()  # the sender is about to reuse its buffer
+        process_weights_after_loading(model, config.model_config, device)
+        torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+    config, model = build(vllm_flags(folder, recipe, arguments))
     device = next(model.parameters()).device
-    update, seconds = buckets(describe_model(folder), int(arguments.bucket_mib * 2**20), device), []
+    update = buckets(describe_model(folder), int(arguments.bucket_mib * 2**20), device)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     with set_current_vllm_config(config):
-        for _ in range(1 + arguments.rounds):  # the first compiles kernels
-            start = time.perf_counter()
-            for bucket in update:
-                model.load_weights(bucket)
-                torch.cuda.synchronize()  # the sender is about to reuse its buffer
-            process_weights_after_loading(model, config.model_config, device)
-            torch.cuda.synchronize()
-            seconds.append(time.perf_counter() - start)
+        seconds = [timed_update() for _ in range(1 + arguments.rounds)]  # the first compiles kernels
+        if recipe and arguments.profile:
+            (profile := cProfile.Profile()).runcall(timed_update)
+            profile.dump_stats(arguments.profile)
     return statistics.median(seconds[1:]), torch.cuda.max_memory_allocated() - before
 
 
@@ -110,14 +129,23 @@ def main():
     parser.add_argument("--engine", choices=["vllm", "sglang"], default="vllm")
     parser.add_argument("--bucket-mib", type=float, default=512)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--profile", help="a file for a profile of one more update in vLLM with the plugin")
     arguments, seconds = parser.parse_args(), []
     measure = in_vllm if arguments.engine == "vllm" else in_sglang
     with work_folder(arguments) as folder:
-        for recipe in (arguments.recipe, None):
-            model = weightless_checkpoint(
-                folder / ("plugin" if recipe else "stock"), model_config(arguments), "bf16"
+        contenders = [
+            (
+                ProcessPoolExecutor(1, multiprocessing.get_context("spawn")),
+                weightless_checkpoint(folder / name, model_config(arguments), "bf16"),
+                recipe,
             )
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            for name, recipe in (("plugin", arguments.recipe), ("stock", None))
+        ]
+        if arguments.engine == "vllm":
+            for start in [process.submit(prepare_vllm, *given, arguments) for process, *given in contenders]:
+                start.result()
+        for process, model, recipe in contenders:
+            with process:  # its end frees the GPU for the next
                 taken, memory = process.submit(measure, model, recipe, arguments).result()
             seconds.append(taken)
             print(f"{recipe or 'BF16, no plugin'}: {taken:.2f} s, {memory / GIB:.2f} GiB extra", flush=True)

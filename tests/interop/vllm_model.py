@@ -14,10 +14,14 @@ if platforms.current_platform.is_unspecified():  # before 0.35, only a build for
     platforms.current_platform.__class__ = resolve_obj_by_qualname("vllm.platforms.cpu.CpuPlatform")
 
 
+def configure(flags):
+    arguments = EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args([str(word) for word in flags])
+    return EngineArgs.from_cli_args(arguments).create_engine_config()
+
+
 def build(flags):
     """Its config and its loaded model."""
-    arguments = EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args([str(word) for word in flags])
-    config = EngineArgs.from_cli_args(arguments).create_engine_config()
+    config = configure(flags)
     with set_current_vllm_config(config):
         init_distributed_environment(1, 0, f"file://{tempfile.mkdtemp()}/store", 0, "gloo")
         ensure_model_parallel_initialized(1, 1)
