@@ -6,6 +6,8 @@ import random
 import time
 from typing import NamedTuple
 
+import httpx
+
 from benchmarks.measure import print_intervals
 
 _PROFILED_STEPS = 4
@@ -36,15 +38,20 @@ def time_batch(server, prompts, tokens):
 def print_step_kernels(title, server, prompts):
     """Profiling slows a server for good, so time it first. Prompts in its prefix cache are not read again."""
     folder, began = server.log.with_name(f"trace-{time.monotonic_ns()}"), False
-    request = {"output_dir": str(folder), "num_steps": _PROFILED_STEPS, "with_stack": False}
-    for _ in _while_all_decode(server, prompts, 96):
-        began = began or server.post("start_profile", request | {"activities": ["GPU"]}).raise_for_status()
+    request = {"output_dir": str(folder), "num_steps": _PROFILED_STEPS, "activities": ["GPU"]}
+    request["with_stack"] = False
+    try:
+        for _ in _while_all_decode(server, prompts, 160):
+            began = began or server.post("start_profile", request).raise_for_status()
+    except httpx.HTTPError as error:  # the timings that follow still count
+        print(f"{title}: profiling failed with {error!r}")
     traces = [json.loads(gzip.decompress(path.read_bytes())) for path in folder.glob("*.json.gz")]
     events = [one for trace in traces for one in trace["traceEvents"] if one.get("cat") == "kernel"]
     kernels = [(one["name"], one["ts"], one["ts"] + one["dur"]) for one in events]
-    if not kernels:
-        raise SystemExit(f"{title}: SGLang's profiler recorded no kernel.")
-    print_intervals(title, kernels, _PROFILED_STEPS, most=24)
+    if kernels:
+        print_intervals(title, kernels, _PROFILED_STEPS, most=24)
+    else:
+        print(f"{title}: SGLang's profiler recorded no kernel.")
 
 
 def _while_all_decode(server, prompts, tokens):
