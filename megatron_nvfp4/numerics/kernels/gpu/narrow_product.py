@@ -18,6 +18,7 @@ from megatron_nvfp4.numerics.kernels.gpu.interleaved import interleaved_pairs, i
 from megatron_nvfp4.numerics.kernels.gpu.memory import dense, optional_dense
 from megatron_nvfp4.numerics.kernels.gpu.outer_scales import apply_outer_scales, scale_settings
 from megatron_nvfp4.numerics.kernels.gpu.tiles import Tiling
+from megatron_nvfp4.numerics.kernels.gpu.tilings import fitted
 
 # An expert's last tile is computed at this height if that holds its rows. Taller tiles come faster through
 # the copy engine, unless they must be gathered.
@@ -40,6 +41,7 @@ def narrow_product(
     out = values.new_empty(len(values if sources is None else sources), width, dtype=dtype)
     if not len(out):
         return out
+    tiling = fitted(tiling, length)
     words = dense(weights.values).view(torch.int32).view(experts * parts, width, -1)
     block = [parts, tiling.columns // parts, tiling.depth // 4 // weights.format.codes_per_byte]
     is_copied = sources is None and tiling.rows > _LOW.value

@@ -15,7 +15,7 @@ from megatron_nvfp4.numerics.kernels.gpu.tiles import Tiling
 VERSION = 1
 # The narrow kernel's jobs, by the most rows that the average expert may have. Beyond them it pays to
 # widen the weights once, in memory.
-NARROW = {"token": 0.25, "decode": 12, "group": 24, "batch": 64, "prefill": 640}
+NARROW = {"token": 0.125, "decode": 12, "group": 24, "batch": 64, "prefill": 640}
 _DEFAULTS = {
     "token": Tiling(16, 64, 256, warps=4, stages=3),
     "decode": Tiling(16, 64, 256, warps=4, stages=3),
@@ -26,9 +26,19 @@ _DEFAULTS = {
 }
 _HOPPER = {
     # Programs that start early crowd onto whichever multiprocessors are free. Only two of these fit on one.
-    "token": Tiling(16, 64, 256, warps=4, stages=5),
+    "token": Tiling(16, 64, 512, warps=4, stages=3),
     "wide": Tiling(128, 256, 64, warps=8, stages=4),
 }
+# A short sum, as in most models' fc2, wants more and smaller steps than these tilings take.
+_SHORT = 1024
+_FOR_SHORT_SUMS = {
+    _HOPPER["token"]: Tiling(16, 64, 256, warps=4, stages=4),
+    _DEFAULTS["decode"]: Tiling(16, 128, 128, warps=4, stages=3),
+}
+
+
+def fitted(tiling: Tiling, length: int) -> Tiling:
+    return _FOR_SHORT_SUMS.get(tiling, tiling) if length <= _SHORT else tiling
 
 
 def job_for(rows: int, experts: int, device: torch.device) -> str:
