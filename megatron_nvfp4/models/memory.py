@@ -220,8 +220,9 @@ class MemoryModel:
         staging = min(work.sync_bytes, self._packed_model)
         # A bucket exists packed and as a message, and so does the one before it while that travels.
         training = max(training, 2 * min(2 * work.bucket_bytes, base) - staging)
-        # The host also gets the gradients. At the start, Megatron copies the weights there before it shards.
-        offloaded = max(16 * optimized, 4 * (dense + routed + optimized)) * work.offloads_optimizer
+        # The host also gets the gradients. Megatron copies all weights there before it shards them, and the
+        # measured peak has that copy beside the rest.
+        offloaded = (16 * optimized + 4 * (dense + routed)) * work.offloads_optimizer
         return Memory(
             weights=round(2 * held * (1 + work.frozen_copies)),
             gradients=round(4 * (dense + routed)),

@@ -10,10 +10,13 @@ from megatron_nvfp4.cli import main
 from megatron_nvfp4.files.bundled import bundled_folder
 from megatron_nvfp4.launch import slurm_executor
 from megatron_nvfp4.launch.batch_script import batch_script
+from megatron_nvfp4.launch.fitting import _HOST_BYTES_FOR_A_PROCESS
 from megatron_nvfp4.launch.server_memory import ServerMemory
 from megatron_nvfp4.models import describe_model, plan_model
 from megatron_nvfp4.models.memory import COMMUNICATOR_BYTES, MemoryModel, ServerLayout
 from megatron_nvfp4.rl import register_reward
+from megatron_nvfp4.rl.setup.config import load_run_config
+from megatron_nvfp4.rl.setup.workload import workload_of
 
 QWEN = bundled_folder("configs") / "models" / "qwen3-30b-a3b.json"
 ONE_GPU = "job.trainer_nodes=1 job.ranks_per_node=1 parallel.expert=1 optimizer.distributed=false"
@@ -99,6 +102,14 @@ def test_one_node_of_h100s_holds_both_sides_in_turn(plan):
     share = float(server[server.index("--mem-fraction-static") + 1])
     assert 0.6 < share < 0.9 - job.memory.while_servers_sample / (80 * 2**30)
     assert job.memory.optimizer == 0 and 8 * job.memory.host > 16 * 30.5e9
+
+
+def test_the_host_memory_of_an_offloaded_run_is_near_what_was_measured():
+    """`benchmarks.serving.colocation --layers 5` peaked at 78.9 GiB in the trainer's process, on an H100."""
+    shapes = describe_model(json.loads(QWEN.read_text()) | {"num_hidden_layers": 5})
+    config = load_run_config("qwen3-30b-a3b-one-node", ["parallel.tensor=1", "parallel.expert=1"])
+    memory = MemoryModel(plan_model("nvfp4-rl", shapes), shapes).trainer(workload_of(config, 5, 1))
+    assert (memory.host + _HOST_BYTES_FOR_A_PROCESS) / 2**30 == pytest.approx(78.9, rel=0.05)
 
 
 @pytest.mark.parametrize(
