@@ -66,14 +66,16 @@ def _jobs(linear: ExpertLinear, probs: torch.dtype, device: torch.device) -> Ite
         operators.packed_product, x, row_amax, key, *matmul.packed_parts(packed), counts, None, x.dtype
     )
     if linear.after_swiglu:
-        yield partial(_sample, packed, activations)
+        # Each of these counts selects another tiling. The first call would compile them one by one.
+        for tokens in (1, 24, 64, 640):
+            yield partial(_sample, packed, activations, tokens)
 
 
-def _sample(fc2: QuantizedTensor, activations: Format | None) -> None:
+def _sample(fc2: QuantizedTensor, activations: Format | None, tokens: int) -> None:
     experts, hidden, width = fc2.shape
     codes, scales = (
         part.zero_() for part in empty_packed(fc2.codes, (experts, 2 * width, hidden), fc2.format)
     )
-    fc1, x = replace(fc2, codes=codes, scales=scales), codes.new_zeros(1, hidden, dtype=torch.bfloat16)
-    chosen, probs = (codes.new_zeros(1, 2, dtype=dtype) for dtype in (torch.int64, torch.float32))
+    fc1, x = replace(fc2, codes=codes, scales=scales), codes.new_zeros(tokens, hidden, dtype=torch.bfloat16)
+    chosen, probs = (codes.new_zeros(tokens, 2, dtype=dtype) for dtype in (torch.int64, torch.float32))
     routed_experts(x, chosen, probs, fc1, fc2, activations, activations)
