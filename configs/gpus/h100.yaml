@@ -13,10 +13,10 @@ assumptions:
     source: "Measured on an H100, a guess elsewhere: the BF16 expert block at 32,768 tokens (benchmarks/expert_block.py)"
   memory_efficiency: {value: 0.8, source: "aiconfigurator's empirical factor, the same for all its GPUs used here"}
   nvfp4_read_efficiency:
-    value: 0.83
+    value: 0.87
     source: "Measured on an H100, a guess elsewhere: speed-up at 64 tokens over the ratio of bytes (benchmarks/expert_block.py)"
   mxfp8_read_efficiency:
-    value: 0.98
+    value: 1.0
     source: "Measured on an H100, a guess elsewhere: speed-up at 64 tokens over the ratio of bytes (benchmarks/expert_block.py)"
   layer_microseconds:
     value: 50
