@@ -19,7 +19,7 @@ from megatron_nvfp4.models.parallelism import Parallelism
 from megatron_nvfp4.rl.learner.optimizer import Trainer
 from megatron_nvfp4.rl.learner.passes import MicroBatch
 from megatron_nvfp4.rl.setup.config import Optimizer
-from megatron_nvfp4.trainer.ranks import megatron_ranks
+from megatron_nvfp4.trainer.ranks import free_memory, megatron_ranks
 
 SIZES = {"num_hidden_layers": 2, "vocab_size": 6400, "eos_token_id": 0, "bos_token_id": 0}
 RECIPES = "bf16", "nvfp4-rl-no-bf16-tail"
@@ -54,6 +54,8 @@ class Contender:
 def compare(tokens=8192, **sizes):
     config = read_model_config("configs/models/qwen3-30b-a3b.json") | SIZES | sizes
     with megatron_ranks(Parallelism(), seed=0):
+        Contender(config, RECIPES[0], tokens)  # the first model also pays for the libraries' workspaces
+        free_memory()
         contenders = {name: Contender(config, name, tokens) for name in RECIPES}
         ms = race({name: one.step for name, one in contenders.items()}, calls=1, rounds=5)
         for name, one in contenders.items():

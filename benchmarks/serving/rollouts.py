@@ -75,10 +75,10 @@ def start(arguments, folder, config, name):
     flags += ["--max-running-requests", arguments.most_sequences, "--cuda-graph-bs-decode", *sizes]
     flags += [ROUTES_FLAG] * bool(arguments.sequences)
     checkpoint, bitwise = weightless_checkpoint(folder, config, recipe), bool(plan.cache_formats)
-    return Server(arguments, checkpoint, recipe, *flags, plugin=recipe != "bf16", bitwise=bitwise), sizes[-1]
+    return Server(arguments, checkpoint, recipe, *flags, plugin=recipe != "bf16", bitwise=bitwise), sizes
 
 
-def measure(server, largest_graph, config, arguments, name):
+def measure(server, graphs, config, arguments, name):
     """Each case, with its tokens a second."""
     for sequences in arguments.sequences:
         prompts = prompts_of(sequences, config, PROMPT_TOKENS)
@@ -92,8 +92,12 @@ def measure(server, largest_graph, config, arguments, name):
     if not arguments.long_tokens:
         return
     cache, case = server.settings()["max_total_num_tokens"], f"responses of {arguments.long_tokens} tokens"
-    if (sequences := long_responses_in(cache, arguments)) > largest_graph:
+    if (sequences := long_responses_in(cache, arguments)) > arguments.most_sequences:
         raise SystemExit(f"The cache of {name} holds {sequences} long responses. Raise --most-sequences.")
+    # SGLang's own sizes pad a batch by less than 8 too.
+    if torch.cuda.is_available() and not any(0 <= size - sequences < 8 for size in graphs):
+        raise SystemExit(f"{name} has no CUDA graph near its {sequences} responses. Add that to --sequences.")
+    server.generate(prompts_of(sequences, config, PROMPT_TOKENS), 2)
     if arguments.midpoint:
         prompts = prompts_of(
             sequences, config, PROMPT_TOKENS + (arguments.long_tokens - arguments.tokens) // 2
@@ -134,10 +138,10 @@ def main():
     with work_folder(arguments) as folder:
         for index, name in enumerate((arguments.recipe, *arguments.against)):
             try:
-                server, largest_graph = start(arguments, folder / f"server-{index}", config, name)
+                server, graphs = start(arguments, folder / f"server-{index}", config, name)
                 with server:
                     random_weights.fill(server.wait())
-                    for case, rate in measure(server, largest_graph, config, arguments, name):
+                    for case, rate in measure(server, graphs, config, arguments, name):
                         if not index:
                             ours[case] = rate
                         elif case in ours:
