@@ -23,7 +23,7 @@ from megatron_nvfp4.numerics.operators import format_key
 from megatron_nvfp4.numerics.quantizer import QuantizedTensor
 
 # On a GPU, each of a warp's threads takes at most one block of a head.
-_WIDEST = 512
+_WIDEST = 256
 
 
 class Slots(NamedTuple):

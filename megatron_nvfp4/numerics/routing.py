@@ -18,7 +18,7 @@ def routed_experts(
     fc1_activations: Format | None,
     fc2_activations: Format | None,
 ) -> Tensor:
-    """`chosen` and `probs` are [tokens, top k]. A choice of -1 is another rank's expert, and costs nothing.
+    """`chosen` and `probs` are [tokens, top k]. A choice of -1 is another rank's expert, and is not computed.
 
     A token's results are added in float32, in the order of their experts, and rounded once.
     """
@@ -42,6 +42,10 @@ def expert_results(
             f"{len(hidden)} tokens need experts and probabilities of one shape, [tokens, top k], but "
             f"these are {tuple(chosen.shape)} and {tuple(probs.shape)}."
         )
+    if not hidden.device == chosen.device == probs.device:
+        raise InputError(
+            f"The tokens are on {hidden.device}; move their experts and probabilities there too."
+        )
     hidden, formats = hidden.detach(), (fc1_activations, fc2_activations)
     if (
         isinstance(fc1, QuantizedTensor)
@@ -64,6 +68,8 @@ def _fuses(
     hidden: Tensor, fc1: QuantizedTensor, fc2: QuantizedTensor, formats: tuple[Format | None, Format | None]
 ) -> bool:
     """What does not fit together takes the separate operators, whose checks name the fault."""
+    if hidden.ndim != 2 or len(fc2.shape) != 3:
+        return False
     experts, _, width = fc2.shape
     return (
         hidden.dtype == torch.bfloat16

@@ -6,9 +6,9 @@ import torch
 from megatron_nvfp4 import InputError
 from megatron_nvfp4.numerics import operators
 from megatron_nvfp4.numerics.experts import expert_block
-from megatron_nvfp4.numerics.quantizer import quantize_experts
+from megatron_nvfp4.numerics.quantizer import quantize, quantize_experts
 from megatron_nvfp4.numerics.routing import routed_experts
-from tests.numerics.cases import NUMERICS, make_block, same_bits
+from tests.numerics.cases import NUMERICS, TOKENS, WEIGHTS, make_block, same_bits
 
 
 @pytest.mark.parametrize("name", ["nvfp4-rl", "w4a16", "mxfp8", "bf16"])
@@ -67,3 +67,18 @@ def test_choices_of_the_wrong_shape_are_refused():
     x, fc1, fc2, _, probs = make_block([2, 2], "cpu")
     with pytest.raises(InputError, match="4 tokens need"):
         routed_experts(x, torch.zeros(2, 2), probs.view(2, 2), torch.stack(fc1), torch.stack(fc2), None, None)
+
+
+def test_packed_experts_refuse_what_their_kernels_would_misread():
+    x, fc1, fc2, _, probs = make_block([2, 2], "cpu")
+    packed, chosen = [quantize_experts(one, WEIGHTS) for one in (fc1, fc2)], torch.zeros(4, 1).long()
+    for tokens, weights in (
+        (x[:, :, None].expand(-1, -1, 32), packed),
+        (x[:, 0], packed),
+        (x[:, :32], packed),
+        (x, [packed[0], quantize(fc2[0], WEIGHTS)]),
+    ):
+        with pytest.raises(InputError, match=r"fit weights of shape|one amax for each"):
+            routed_experts(tokens, chosen, probs[:, None], *weights, TOKENS, TOKENS)
+    with pytest.raises(InputError, match="move their experts"):
+        routed_experts(x, chosen.to("meta"), probs[:, None], *packed, TOKENS, TOKENS)

@@ -20,19 +20,19 @@ def _own_cache(tmp_path, monkeypatch):
     tilings.cache_clear()
 
 
-def test_stored_tilings_of_any_release_win_and_a_damaged_file_is_named():
+def test_stored_tilings_win_where_they_still_fit_and_a_damaged_file_is_named():
     device = torch.device("cpu")
     with gpu_kernels(8):
-        file, mine = tuned_file(device), tilings(device) | {"decode": Tiling(16, 64, 128, 4, 2)}
+        file, defaults = tuned_file(device), tilings(device)
+        wide = {"wide": Tiling(64, 128, 64, 4, 3)}
+        mine = defaults | wide | {"decode": Tiling(16, 64, 128, 4, 2)}
+        without_group = {job: tiling for job, tiling in mine.items() if job != "group"}  # as 0.2.0 wrote
         file.parent.mkdir()
-        file.write_text(json.dumps({"version": 1, "tilings": mine}))
-        tilings.cache_clear()
-        assert tilings(device) == mine
-        without_group = {job: tiling for job, tiling in mine.items() if job != "group"}
-        file.write_text(json.dumps({"version": 1, "tilings": without_group}))
-        tilings.cache_clear()
-        assert tilings(device) == mine
-        for text in ("{", "[]", json.dumps({"version": 2, "tilings": mine})):
+        for version, stored in ((2, mine), (1, mine), (1, without_group)):
+            file.write_text(json.dumps({"version": version, "tilings": stored}))
+            tilings.cache_clear()
+            assert tilings(device) == (mine if version == 2 else defaults | wide)
+        for text in ("{", "[]", json.dumps({"version": 3, "tilings": mine})):
             file.write_text(text)
             tilings.cache_clear()
             with pytest.raises(InputError, match="Delete the file"):

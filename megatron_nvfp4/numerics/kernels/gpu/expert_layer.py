@@ -22,7 +22,7 @@ def packed_experts(
     fc1 = Operand(fc1_codes, fc1_scales, fc1_amax, fc1_format)
     fc2 = Operand(fc2_codes, fc2_scales, fc2_amax, fc2_format)
     formats, experts, top = (fc1_activations, fc2_activations), len(fc1_codes), chosen.shape[1]
-    if is_first(x.device, fc1_codes.shape, fc1_format, fc2_format, formats, chosen.dtype, probs.dtype, top):
+    if is_first(x, fc1_codes.shape, fc1_format, fc2_format, formats, chosen.dtype, probs.dtype, top):
         # With one expert's weights, or widening them would take much memory.
         many = (part.new_zeros(SPAN // top + 1, part.shape[1]) for part in (x, chosen, probs))
         first = Operand(fc1_codes[:1], fc1_scales[:1], fc1_amax, fc1_format)

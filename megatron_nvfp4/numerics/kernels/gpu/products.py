@@ -49,9 +49,7 @@ def packed_product(
         tiles = tile_table(counts, len(weights.values), len(x), tiling.rows)
         return narrow_product(rows, weights, tiles, tiling, dtype, bias)
 
-    if len(x) and is_first(
-        x.device, codes.shape, x_format, fmt, counts.dtype, bias is not None and bias.dtype, dtype
-    ):
+    if is_first(x, codes.shape, x_format, fmt, counts.dtype, bias is not None and bias.dtype, dtype):
         one_row = (torch.arange(len(counts), device=x.device) == 0).to(counts.dtype)
         for job in (*jobs, "wide"):
             multiply(x[:1], one_row, 1, job)
@@ -73,11 +71,17 @@ def widened_product(
     )
 
 
-def is_first(*kind: object) -> bool:
+def is_first(x: Tensor, *kind: object) -> bool:
     """The first call of a kind tries every kernel, so that no later token count waits for the compiler."""
-    is_new = kind not in _compiled
-    _compiled.add(kind)
-    return is_new
+    # A graph would repeat those trials for ever.
+    if (
+        not len(x)
+        or (x.device, kind) in _compiled
+        or (x.is_cuda and torch.cuda.is_current_stream_capturing())
+    ):
+        return False
+    _compiled.add((x.device, kind))
+    return True
 
 
 def packed_input_gradient(

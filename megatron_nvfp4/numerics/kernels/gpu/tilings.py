@@ -12,7 +12,7 @@ from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.numerics.kernels.gpu.hardware import hardware
 from megatron_nvfp4.numerics.kernels.gpu.tiles import Tiling
 
-VERSION = 1
+VERSION = 2
 # The narrow kernel's jobs, by the most rows that the average expert may have. Beyond them it pays to
 # widen the weights once, in memory.
 NARROW = {"token": 0.125, "decode": 12, "group": 24, "batch": 64, "prefill": 640}
@@ -61,10 +61,11 @@ def tuned_file(device: torch.device) -> Path:
 def _tuned(file: Path) -> dict[str, Tiling]:
     try:
         stored = json.loads(file.read_bytes())
-        if stored["version"] != VERSION:
+        if stored["version"] not in (1, VERSION):
             raise ValueError(f"it has version {stored['version']}")
-        found = {"group": _DEFAULTS["group"]} | stored["tilings"]  # release 0.2.0 had no such job
-        return {job: Tiling(*map(int, found[job])) for job in _DEFAULTS}
+        # Version 1's other tilings were for a narrow kernel that needed less shared memory.
+        jobs = _DEFAULTS if stored["version"] == VERSION else ["wide"]
+        return {job: Tiling(*map(int, stored["tilings"][job])) for job in jobs}
     except FileNotFoundError:
         return {}
     except (OSError, ValueError, KeyError, TypeError) as error:
