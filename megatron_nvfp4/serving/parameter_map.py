@@ -74,12 +74,16 @@ class ParameterMap:
         self.device = next(model.parameters()).device
         self.problems: list[str] = []
         """Why an update would not make this model the trainer's."""
+        self.misfits: list[str] = []
+        """Where the engine built another model than the checkpoint's, so that nothing may be served."""
         self.by_name: dict[str, list[ParameterSlice]] = defaultdict(list)
         self._place, self._pieces = place, served.pieces
         self._modules = {engine_key(f"{path}."): module for path, module in model.named_modules()}
         for path, names, stacked, ours in _parameters(served, self._modules):
             self._add(path, [self.wholes[name] for name in names], stacked, ours)
         self._add_untied_head(served)
+        for linears in served.modules.values():
+            self._compare(linears[0])
         self.all = [held for slices in self.by_name.values() for held in slices]
         self.regions = [held.region for held in self.all]
         covered = {getattr(held.module, held.attribute).data_ptr() for held in self.all}
@@ -115,23 +119,47 @@ class ParameterMap:
         if module is None or not isinstance(parameter, Tensor):
             self.problems.append(f"it has no parameter {path}")
             return
-        rank, ranks = self._place(module)
-        if stacked:
-            wholes = [whole.along(0, rank * len(parameter), (rank + 1) * len(parameter)) for whole in wholes]
-        matrix = parameter[0] if stacked else parameter
-        width = matrix[0].numel() * getattr(torch, wholes[0].dtype).itemsize
-        if width < wholes[0].shape[2]:
-            wholes = [whole.along(2, rank * width, (rank + 1) * width) for whole in wholes]
+        regions = self._share(module, parameter if stacked else parameter[None], wholes, stacked)
+        if regions is None:
+            self.misfits.append(
+                f"its {path} has the shape {tuple(parameter.shape)}, which is no GPU's share of the "
+                f"checkpoint's {' and '.join(whole.name for whole in wholes)}"
+            )
         first_row = 0
-        pieces = self._pieces.get(wholes[0].name, ())
-        for region in _rows_held(module, wholes, pieces, len(matrix), rank, ranks):
-            if region.overlap(self.wholes[region.name]) == region and region.shape[2] == width:
+        for region in regions or ():
+            if region.nbytes:
                 self.by_name[region.name].append(
                     ParameterSlice(region, module, attribute, first_row, stacked, ours)
                 )
-            elif region.nbytes:
-                self.problems.append(f"its {path} has the unexpected shape {tuple(parameter.shape)}")
             first_row += region.shape[1]
+
+    def _share(
+        self, module: nn.Module, stack: Tensor, wholes: list[Region], stacked: bool
+    ) -> list[Region] | None:
+        """What this rank holds of `wholes`. None if the ranks' parameters cannot add up to them."""
+        (rank, ranks), (experts, rows) = self._place(module), stack.shape[:2]
+        width = stack[0, 0].numel() * getattr(torch, wholes[0].dtype).itemsize
+        all_experts, _, whole_width = wholes[0].shape
+        if whole_width not in (width, width * ranks) or (stacked and experts * ranks != all_experts):
+            return None
+        if stacked:
+            wholes = [whole.along(0, rank * experts, (rank + 1) * experts) for whole in wholes]
+        if width < whole_width:
+            wholes = [whole.along(2, rank * width, (rank + 1) * width) for whole in wholes]
+        return _rows_held(module, wholes, self._pieces.get(wholes[0].name, ()), rows, rank, ranks)
+
+    def _compare(self, linear: Linear) -> None:
+        """What a parameter's shape does not show: half of a matrix that is twice too wide looks whole."""
+        name = linear.engine_name
+        module = self._modules.get(engine_key(f"{name}."))
+        if linear.routed:
+            if module is None:
+                self.misfits.append(f"it has no experts in layer {linear.layer}")
+        elif (columns := getattr(module, "input_size", None)) is not None:
+            if columns != linear.columns:
+                self.misfits.append(f"its {name} has {columns} inputs, and the checkpoint's {linear.columns}")
+            if (getattr(module, "bias", None) is not None) != linear.bias:
+                self.misfits.append(f"its {name} has {'no' if linear.bias else 'a'} bias")
 
     def _add_untied_head(self, served: ServedModel) -> None:
         """Some engines give a family a head of its own although the config ties it to the embedding."""
@@ -172,22 +200,27 @@ def _parameters(served: ServedModel, built: Container[str]) -> Iterator[tuple[st
 
 def _rows_held(
     module: Any, wholes: list[Region], pieces: Sequence[int], rows: int, rank: int, ranks: int
-) -> Iterator[Region]:
+) -> list[Region] | None:
     """In the parameter's order. The digest of the first load shows whether the engine splits them so."""
     if shard := getattr(module, "shard_indices", None):
-        yield wholes[0].along(1, shard.org_vocab_start_index, shard.org_vocab_end_index)
-        return
+        first, last = shard.org_vocab_start_index, shard.org_vocab_end_index
+        return [wholes[0].along(1, first, last)] if last <= wholes[0].shape[1] else None
     if rows == sum(whole.shape[1] for whole in wholes):
-        yield from wholes
-        return
+        return wholes
     sizes = [piece // ranks for piece in pieces] or [rows]
-    sizes = sizes if len(wholes) == 1 else list(module.output_partition_sizes)
+    sizes = sizes if len(wholes) == 1 else list(getattr(module, "output_partition_sizes", ()))
+    held = []
     for whole in wholes:
         start = 0
-        while start < whole.shape[1]:
+        while sizes and start < whole.shape[1]:
             size = sizes.pop(0)
             # With more ranks than key heads, neighbours hold the same head.
             copies = max(size * ranks // whole.shape[1], 1)
             first = start + rank // copies * size
-            yield whole.along(1, first, first + size)
+            held.append(whole.along(1, first, first + size))
             start += size * ranks // copies
+            if ranks % copies:
+                return None
+        if start != whole.shape[1]:
+            return None
+    return held if sum(region.shape[1] for region in held) == rows else None

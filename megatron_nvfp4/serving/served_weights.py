@@ -31,6 +31,14 @@ class ServedWeights:
         assert config.served is not None
         self.served, self.rank, self._packed = config.served, rank, config.packed
         self.parameter_map = ParameterMap(model, self.served, place)
+        if misfits := self.parameter_map.misfits:
+            # An engine's loader would cut a larger tensor to size, and skip one that it has no place for.
+            raise InputError(
+                f"The engine built another model than the checkpoint's: {misfits[0]}. Its code for this "
+                "family ignores a setting of config.json, such as head_dim or attention_bias, or a flag "
+                "overrides one, or it pads the parameter to split it. Use another engine, leave that flag "
+                "out, or give the engine fewer GPUs."
+            )
         self.receiver = Receiver(self.parameter_map, self.served.forward_numerics, self)
         self._checked = CheckedLoad(self.parameter_map, self.served)
         self._digests = DigestCheck(self.parameter_map, self.served)

@@ -79,6 +79,17 @@ def test_train_samples_from_a_server_and_updates_it(tmp_path, monkeypatch, famil
     assert gap < LARGEST_GAP < moved / 10
 
 
+@pytest.mark.slow
+def test_a_server_that_ignores_head_dim_says_so(tmp_path):
+    model = save_hugging_face_model(tmp_path / "model", "mixtral", head_dim=64, **SIZES)
+    settings = emitted("sglang", "bf16", describe_model(model), plugin=True)
+    with (
+        SGLangServer(model, tmp_path, *settings.args) as server,
+        pytest.raises(RuntimeError, match=r"built another model .*qkv_proj.* head_dim"),
+    ):
+        server.wait()
+
+
 def test_our_names_are_bridges():
     code, output = check("tests/interop/bridge/check_names.py", "-rp", PYTHONPATH=in_front("bridge"))
     assert code == 0 and f"{len(IN_BRIDGE)} passed" in output, output

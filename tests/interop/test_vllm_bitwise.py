@@ -19,6 +19,8 @@ from tests.support.models import FAMILIES, layout, megatron_model, save_hugging_
 
 pytestmark = [pytest.mark.interop, pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64}  # the only size that vLLM takes on a CPU
+ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "VLLM_TARGET_DEVICE": "cpu", "GLOO_SOCKET_IFNAME": "lo"}
+ON_CPU |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -40,8 +42,7 @@ def test_prefills_and_decoding_give_the_trainer_s_logits(tmp_path, ranks):
             expected[family] = model(tokens, None, None)
     (tmp_path / "request.json").write_text(json.dumps({"tokens": tokens.tolist(), "models": models}))
 
-    on_cpu = {"CUDA_VISIBLE_DEVICES": "", "VLLM_TARGET_DEVICE": "cpu", "GLOO_SOCKET_IFNAME": "lo"}
-    environment = variables(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", **on_cpu, **settings.env)
+    environment = variables(**ON_CPU, **settings.env)
     with ExitStack() as stack:
         processes = []
         for rank in range(ranks):
@@ -53,3 +54,16 @@ def test_prefills_and_decoding_give_the_trainer_s_logits(tmp_path, ranks):
     assert {family: found[family].equal(logits) for family, logits in expected.items()} == dict.fromkeys(
         models, True
     )
+
+
+def test_experts_in_a_layer_that_the_config_makes_dense_are_refused(tmp_path):
+    """vLLM ignores mlp_layer_types."""
+    weights = save_hugging_face_model(tmp_path / "model", "glm4_moe")
+    config = read_model_config(weights)
+    config["mlp_layer_types"] = ["dense"] * config["num_hidden_layers"]
+    (weights / "config.json").write_text(json.dumps(config))
+    flags = ["--model", str(weights), "--skip-tokenizer-init", "--quantization", "megatron_nvfp4"]
+    (tmp_path / "request.json").write_text(json.dumps({"models": {"glm4_moe": flags}}))
+    command = [readers_python(), "-P", HERE / "vllm_bitwise.py", tmp_path, "0"]
+    done = subprocess.run(command, env=variables(**ON_CPU), capture_output=True, text=True)
+    assert "The engine builds experts in layer" in done.stderr, done.stderr[-3000:]

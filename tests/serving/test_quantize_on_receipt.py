@@ -274,3 +274,50 @@ def test_bf16_is_never_served_in_silence(model, monkeypatch, caplog):
     assert not quantizes_without_flag(str(folder))
     Server(folder)
     assert "served in BF16" in caplog.text
+
+
+def built_from(changes, ranks, config=CONFIG):
+    """The last rank of an engine that reads the config as if it had these changes."""
+    served, built = (
+        ServedModel(shapes, plan_model("nvfp4-rl", shapes))
+        for shapes in map(describe_model, (config, config | changes))
+    )
+    model, rank = bare_model(built, ranks - 1, ranks), ranks - 1
+    for linear, *_ in built.modules.values():
+        if not linear.routed:
+            model.get_submodule(linear.engine_name).input_size = linear.columns
+    model.load_weights = None
+    return ServedWeights(model, SimpleNamespace(served=served, packed=[]), lambda _: (rank, ranks), rank)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("head_dim", [8, 16, 24, 48, 64])
+def test_an_engine_that_ignores_head_dim_is_refused(head_dim, ranks):
+    config = config_of("mixtral", head_dim=32)
+    assert not built_from({}, ranks, config).parameter_map.problems
+    with pytest.raises(
+        InputError, match=r"another model .*self_attn\.(qkv|o)_proj.*head_dim.*another engine"
+    ):
+        built_from({"head_dim": head_dim}, ranks, config)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"attention_bias": True}, "qkv_proj has a bias"),
+        ({"num_key_value_heads": CONFIG["num_attention_heads"] * 2}, "qkv_proj.weight has the shape"),
+        ({"moe_intermediate_size": CONFIG["moe_intermediate_size"] + 32}, "w13_weight has the shape"),
+        ({"num_experts": CONFIG["num_experts"] // 2}, "has the shape"),
+        ({"vocab_size": CONFIG["vocab_size"] * 2}, "lm_head.weight has the shape"),
+        ({"mlp_only_layers": [1]}, "no experts in layer 1"),
+    ],
+)
+def test_an_engine_that_builds_other_shapes_is_refused(changes, cause, ranks):
+    with pytest.raises(InputError, match=cause):
+        built_from(changes, ranks)
+
+
+def test_an_engine_that_leaves_a_bias_out_is_refused():
+    with pytest.raises(InputError, match="qkv_proj has no bias"):
+        built_from({"attention_bias": False}, 1, CONFIG | {"attention_bias": True})

@@ -8,12 +8,12 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+from vllm.model_executor.models.utils import extract_layer_index
 
 from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.models.shapes import Linear
 from megatron_nvfp4.packing.modules import PackedExperts
 from megatron_nvfp4.serving.quantization import ConfigParts, LinearParts
-from megatron_nvfp4.serving.served_model import engine_key
 from megatron_nvfp4.targets.engine import PLUGIN
 
 
@@ -27,7 +27,7 @@ class RecipeConfig(ConfigParts, QuantizationConfig):
             parts = self.quantized_parts(prefix)
             return RecipeLinear(self, parts) if parts else UnquantizedLinearMethod()
         if isinstance(layer, RoutedExperts):
-            return RecipeExperts(layer.moe_config, self, self.served.modules[engine_key(prefix)])
+            return RecipeExperts(layer.moe_config, self, self.served.experts_of(extract_layer_index(prefix)))
         return None
 
 
