@@ -19,10 +19,15 @@ def update_folder(parent: Path, update: str) -> Path:
     return parent / f"weights-{update}"
 
 
+def updates_in(parent: Path) -> list[Path]:
+    """Whole or half written, and no other files."""
+    names = [f"weights-{'[0-9a-f]' * length}" for length in _NAME_LENGTHS]
+    return [path for name in names for pattern in (name, f".{name}.partial") for path in parent.glob(pattern)]
+
+
 def clear_abandoned(parent: Path) -> None:
-    """Removes the updates, whole or half written, that no live sync holds. Other files stay."""
-    for name in (f"weights-{'[0-9a-f]' * length}" for length in _NAME_LENGTHS):
-        clear_unlocked([*parent.glob(name), *parent.glob(f".{name}.partial")])
+    """Removes the updates that no live sync holds. Without locks that cannot be told, so all stay."""
+    clear_unlocked(updates_in(parent))
 
 
 class UpdateFolders:

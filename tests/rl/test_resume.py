@@ -203,9 +203,10 @@ def test_a_run_that_was_overtaken_while_it_started_keeps_off(tmp_path):
 
 def test_a_resumed_run_drops_the_engines_old_weights(unbroken, tmp_path):
     out = shutil.copytree(unbroken, tmp_path / "run")
-    (out / "engine_weights" / "weights-0123").mkdir(parents=True)
+    for name in ("weights-0123456789ab", ".weights-0123456789abcdef.partial", "weights-mine"):
+        (out / "engine_weights" / name).mkdir(parents=True)
     train(out, *SETTINGS, resume=True)
-    assert not list((out / "engine_weights").iterdir())
+    assert [path.name for path in (out / "engine_weights").iterdir()] == ["weights-mine"]
 
 
 def test_a_loaded_policy_is_not_warmed_up_again(unbroken, tmp_path):

@@ -21,6 +21,7 @@ from megatron_nvfp4.rl.output.checkpoint_folder import CheckpointFolder
 from megatron_nvfp4.rl.output.step_lines import append_lines, read_lines, set_aside_after
 from megatron_nvfp4.rl.setup.config import RunConfig
 from megatron_nvfp4.rl.setup.saved_settings import COMMAND_LINE_NAME, Key, command_line_record
+from megatron_nvfp4.transfer.update_folders import updates_in
 
 _LOCK_PATIENCE_SECONDS = 3
 
@@ -122,8 +123,8 @@ class RunFolder:
         self.staging().mkdir()
 
     def clear_engine_weights(self) -> None:
-        """Deletes the weights that earlier starts wrote for the servers. The first sync writes new ones."""
-        for folder in self.engine_weights.glob("weights-*"):
+        """Deletes earlier starts' updates. They are this run's own, so unlike the sync it needs no locks."""
+        for folder in updates_in(self.engine_weights):
             shutil.rmtree(folder, ignore_errors=True)
 
     def commit(self, target: Path, model_config: dict[str, Any]) -> None:
