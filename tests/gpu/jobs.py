@@ -12,18 +12,19 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import httpx
 import torch
 
+from megatron_nvfp4.launch.ports import free_blocks
 from megatron_nvfp4.launch.processes import children_of
 from megatron_nvfp4.models import describe_model, plan_model
 from megatron_nvfp4.targets.emit import emit
 from megatron_nvfp4.targets.engine import KEY_VARIABLE
 from megatron_nvfp4.targets.settings import Request
-from tests.interop.sglang_server import KEY, SGLangServer, free_port
+from tests.interop.sglang_server import KEY, SGLangServer
 from tests.support.waiting import wait_until
 
 ROOT = Path(__file__).parents[2]
@@ -106,28 +107,35 @@ class GpuServer:
     """Each rank is a process of its own, as on separate nodes, so that each can have its own variables."""
 
     def __init__(self, ranks, export, flags, variables):
-        port, meeting = free_port(), free_port()
-        self.url = f"http://127.0.0.1:{port}"
+        (meeting, *_), ports, nccl_ports = free_blocks(3, taken=())  # SGLang counts on from the first
+        self.url = f"http://127.0.0.1:{ports[0]}"
         command = [*shlex.split(SGLANG), "--model-path", export, "--host", "127.0.0.1"]
         command += ["--nnodes", len(ranks), "--dist-init-addr", f"127.0.0.1:{meeting}"]
         command += ["--disable-custom-all-reduce", "--skip-tokenizer-init", "--skip-server-warmup"]
         command += ["--max-total-tokens", 32768, "--max-running-requests", 64, "--mem-fraction-static", 0.95]
         command += ["--cuda-graph-bs-decode", 8, 16, 64, "--sleep-on-idle"]
-        self._ranks = [
-            Process(
-                [*command, *flags, "--node-rank", rank, "--port", free_port() if rank else port],
-                export.with_name(f"server-{rank}.log"),
-                variables
-                | place
-                | {"SGLANG_ADMIN_API_KEY": KEY, "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": "0"},
-            )
-            for rank, place in enumerate(ranks)
-        ]
+        shared = {"SGLANG_ADMIN_API_KEY": KEY, "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": "0"}
+        self._ranks = []
+        with ExitStack() as started:
+            for rank in reversed(range(len(ranks))):
+                if rank == 0 and any(str(flag).startswith("--attn-dp-size") for flag in flags):
+                    # Every node requires the first one's ports to be free on its own host, which here is
+                    # the first one's too. It logs its arguments once it has checked them.
+                    wait_until(lambda: all("server_args=" in one.output for one in self._alive()), 900, 0.1)
+                own = ["--node-rank", rank, "--port", ports[rank], "--nccl-port", nccl_ports[rank]]
+                log = export.with_name(f"server-{rank}.log")
+                process = Process([*command, *flags, *own], log, variables | ranks[rank] | shared)
+                self._ranks.append(started.enter_context(process))
+            self._stop = started.pop_all().close
+
+    def _alive(self):
+        for rank in self._ranks:
+            assert rank.poll() is None, rank.output[-6000:]
+        return self._ranks
 
     def wait(self):
         def healthy():
-            for rank in self._ranks:
-                assert rank.poll() is None, rank.output[-6000:]
+            self._alive()
             with suppress(httpx.HTTPError):
                 return httpx.get(f"{self.url}/health", timeout=60, trust_env=False).is_success
 
@@ -137,8 +145,7 @@ class GpuServer:
         return self
 
     def __exit__(self, *_):
-        for rank in self._ranks:
-            rank.__exit__()
+        self._stop()
 
 
 def start_server(device, ranks, export, recipe, *flags, bitwise=False):
