@@ -6,7 +6,7 @@ from typing import Any
 
 from megatron_nvfp4.audit.launch import Launch, flag_name
 from megatron_nvfp4.errors import InputError
-from megatron_nvfp4.targets.limits import NO_PREFILL_GRAPHS, limited_flags
+from megatron_nvfp4.targets.limits import NO_PREFILL_GRAPHS, TEXT_ONLY, limited_flags
 from megatron_nvfp4.targets.server_flags import policy_flags
 
 ENGINES = ("sglang", "vllm")
@@ -73,7 +73,7 @@ def in_full(launch: Launch) -> Launch:
 def flag_values(launch: Launch, engine: str) -> dict[str, object]:
     """Each flag's last value, under its name in targets/limits.py. A switch is True."""
     values: dict[str, object] = {}
-    known = {*limited_flags(engine), *policy_flags(engine), *_ALIASES[engine]}
+    known = {*limited_flags(engine), *policy_flags(engine), *_ALIASES[engine], TEXT_ONLY}
     for word, following in zip(launch.words, [*launch.words[1:], "--"], strict=False):
         if name := flag_name(word):
             name = name.partition(".")[0]

@@ -9,7 +9,7 @@ from megatron_nvfp4.audit.sampler import Sampler
 from megatron_nvfp4.models.parallelism import Parallelism
 from megatron_nvfp4.models.shapes import ModelShapes
 from megatron_nvfp4.recipe import PrecisionPlan
-from megatron_nvfp4.targets.bitwise import bitwise_from_environment
+from megatron_nvfp4.targets.bitwise import bitwise_from_environment, vllm_flags
 from megatron_nvfp4.targets.framework_limits import FRAMEWORK_LIMITS, MILES_TRANSPORT, framework_refusals
 from megatron_nvfp4.targets.limits import Setup, refusals
 from megatron_nvfp4.targets.server_flags import policy_refusals
@@ -37,8 +37,24 @@ def check_sampler(sampler: Sampler, plan: PrecisionPlan | None, report: Report) 
     if engine := sampler.with_plugin():
         bitwise = bitwise_from_environment(sampler.env)
         _report(Setup(plan=plan, shapes=sampler.shapes, bitwise=bitwise, engine=engine), report)
+        if bitwise and engine.kind == "vllm" and sampler.flags_known:
+            _check_vllm_in_bitwise_mode(sampler, report)
     elif sampler.flags_known:
         _report(Setup(plan=plan, other_tool=f"{sampler.engine} without the serving plugin"), report)
+
+
+def _check_vllm_in_bitwise_mode(sampler: Sampler, report: Report) -> None:
+    """Only a warning, since vLLM has many other ways to the same settings."""
+    given = {part for word in sampler.launch.words for part in (word, *word.split("=", 1))}
+    needed = vllm_flags(sampler.shapes)
+    if "--enforce-eager" in given:
+        needed = [word for word in needed if not word.startswith("-cc.")]
+    if not given.issuperset(needed):
+        report.warning(
+            "bitwise-flags",
+            f"In bitwise mode vLLM does not start without {' '.join(needed)}, or flags to the same effect. "
+            "Add them.",
+        )
 
 
 def check_policy(sampler: Sampler, report: Report) -> None:

@@ -23,7 +23,7 @@ from megatron_nvfp4.recipe import Precision, Recipe
 from megatron_nvfp4.targets import flashinfer, sglang
 from megatron_nvfp4.targets.engine import PLUGIN
 from megatron_nvfp4.targets.exclusions import Exclusions
-from megatron_nvfp4.targets.limits import Engine
+from megatron_nvfp4.targets.limits import STATE_TYPE, TEXT_ONLY, Engine
 from megatron_nvfp4.targets.settings import ENGINE_VARIABLE, RECIPE_VARIABLE, ROLLOUT_VARIABLE, is_switched_on
 
 # Methods that say nothing themselves, and leave the formats to the checkpoint.
@@ -71,7 +71,11 @@ class Sampler:
     def with_plugin(self) -> Engine | None:
         if not self.plugin:
             return None
-        return Engine(self.engine, self._tensor_ranks(), engine_flags.flag_values(self.launch, self.engine))
+        flags = engine_flags.flag_values(self.launch, self.engine)
+        if self.engine == "sglang" and self.flags_known:
+            states = self.env.get("SGLANG_MAMBA_SSM_DTYPE") or self.shapes.text_config.get("mamba_ssm_dtype")
+            flags = {TEXT_ONLY: False, STATE_TYPE: states} | flags
+        return Engine(self.engine, self._tensor_ranks(), flags)
 
     def side(
         self, *, nvfp4: bool, checkpoint: Checkpoint | None, has_recipe: bool, has_trainer: bool

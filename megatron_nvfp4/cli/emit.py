@@ -24,6 +24,14 @@ def emit(
         ),
     ],
     engine_gpus: Annotated[int, typer.Option(min=1, help="The number of GPUs that one engine uses.")] = 1,
+    attn_dp_size: Annotated[
+        int,
+        typer.Option(
+            min=1,
+            help="With --for sglang --plugin, the number of groups that those GPUs form for data-parallel "
+            "attention.",
+        ),
+    ] = 1,
     pp: Annotated[
         int | None,
         typer.Option(min=1, help="The trainer's pipeline stages. By default, the output suits any number."),
@@ -74,6 +82,7 @@ def emit(
         plan=plan_model(loaded, shapes),
         shapes=shapes,
         engine_gpus=engine_gpus,
+        attention_groups=attn_dp_size,
         pipeline_stages=pp,
         plugin=plugin,
         bitwise=bitwise,

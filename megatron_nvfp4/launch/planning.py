@@ -112,7 +112,8 @@ def plan_job(
     if placement.engine_nodes(run):
         through_plugin = checks.serves_through_plugin(run, site, plan)
         checks.check_engine_flags(run.job.engine_args, through_plugin, plan)
-        checks.check_server_layout(placement.server_layout(run), shapes)
+        checks.check_server_layout(server := placement.server_layout(run), shapes)
+        request = replace(request, attention_groups=server.attention_groups if through_plugin else 1)
         engine = emit("sglang", replace(request, plugin=through_plugin, bitwise=run.bitwise is True))
         implied = {name: value for name, value in engine.env.items() if name not in nccl}
         engine_env = nccl | _variables("engine", site.engine.env | run.job.engine_env, implied)

@@ -11,7 +11,6 @@ from megatron_nvfp4.targets.limits import (
     NO_PREFILL_GRAPHS,
     STATE_TYPE,
     TEXT_ONLY,
-    Engine,
     Setup,
     refusals,
     require_within_limits,
@@ -58,7 +57,7 @@ def is_bitwise_by_default(target: str, request: Request) -> bool:
 
 def _setup(target: str, request: Request) -> Setup:
     """A trainer in bitwise mode samples from SGLang."""
-    engine = Engine("sglang" if target == "megatron" else target, request.engine_gpus)
+    engine = request.engine("sglang" if target == "megatron" else target)
     return Setup(plan=request.plan, shapes=request.shapes, bitwise=True, engine=engine)
 
 

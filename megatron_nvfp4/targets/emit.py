@@ -38,6 +38,7 @@ def emit(target: str, request: Request) -> Settings:
         raise InputError(f"'{target}' is an unknown target. {suggest(name, TARGETS)}")
     if request.plugin and name == "sglang-online":
         raise InputError("sglang-online is SGLang's own quantizer. With --plugin, use --for sglang.")
+    _check_attention_groups(name, request)
     bitwise = is_bitwise_by_default(name, request) if request.bitwise is None else request.bitwise
     _require_our_cache(name, request)
     request = replace(request, bitwise=bitwise)
@@ -52,6 +53,16 @@ def emit(target: str, request: Request) -> Settings:
         raise InputError(
             f"{name} cannot run '{request.plan.recipe.name}' on this model. {refusal}{hint}"
         ) from None
+
+
+def _check_attention_groups(target: str, request: Request) -> None:
+    if request.attention_groups > 1 and not (target == "sglang" and request.plugin):
+        raise InputError("--attn-dp-size changes only the settings of --for sglang --plugin. Leave it out.")
+    if request.engine_gpus % request.attention_groups:
+        raise InputError(
+            f"--attn-dp-size is {request.attention_groups}, which does not divide --engine-gpus "
+            f"({request.engine_gpus}). Change one of them."
+        )
 
 
 def _require_our_cache(target: str, request: Request) -> None:

@@ -9,7 +9,7 @@ from megatron_nvfp4.models.planning import quantized_linears
 from megatron_nvfp4.models.support import unshared_outer_scale
 from megatron_nvfp4.recipe import Precision
 from megatron_nvfp4.targets.checkpoint import RECORD_KEY, checkpoint_metadata, stored_precision
-from megatron_nvfp4.targets.limits import Engine, Setup, require_within_limits
+from megatron_nvfp4.targets.limits import Setup, require_within_limits
 from megatron_nvfp4.targets.megatron import recipe_variable
 from megatron_nvfp4.targets.settings import RECIPE_VARIABLE, ROLLOUT_VARIABLE, Request, Settings
 
@@ -79,7 +79,7 @@ def served_precision(request: Request) -> Precision | None:
 
 def through_plugin(kind: str, request: Request) -> Settings:
     """What both engines need to compute a recipe with the trainer's kernels."""
-    engine, bitwise = Engine(kind, request.engine_gpus), bool(request.bitwise)
+    engine, bitwise = request.engine(kind), bool(request.bitwise)
     require_within_limits(Setup(plan=request.plan, shapes=request.shapes, bitwise=bitwise, engine=engine))
     precision = stored_precision(request.plan, request.shapes)
     inputs = precision.numerics.activations if precision else None

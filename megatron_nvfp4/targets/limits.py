@@ -27,7 +27,9 @@ BITWISE_FAMILIES_IN_VLLM = (
 )
 BITWISE_FAMILIES_WITH_IMAGES = ("qwen3_5_moe",)
 CACHE_FAMILIES = ("qwen3_moe", "qwen2_moe", "granitemoe", "mixtral", "glm4_moe")
+FAMILIES_WITHOUT_ATTENTION_GROUPS = ("granitemoe", "mixtral")
 WIDEST_CACHED_HEAD = 128
+ATTENTION_GROUPS = "--attn-dp-size"
 NO_PREFILL_GRAPHS = "--disable-prefill-cuda-graph"
 STATE_TYPE, TEXT_ONLY = "--mamba-ssm-dtype", "--disable-multimodal"
 
@@ -38,9 +40,17 @@ class Engine:
 
     kind: str = "sglang"
     gpus: int = 1
-    """Those that share each attention layer and dense MLP."""
     flags: Mapping[str, object] = field(default_factory=dict)
     """Each one's value, as it was written or as the engine parsed it."""
+
+    @property
+    def attention_groups(self) -> int:
+        groups = str(self.flags.get(ATTENTION_GROUPS))
+        return max(int(groups), 1) if groups.isdecimal() else 1
+
+    def gpus_sharing(self, module: str) -> int:
+        """Under data-parallel attention, each group of GPUs has the whole attention."""
+        return max(self.gpus // self.attention_groups, 1) if module.startswith("attention") else self.gpus
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,8 +135,7 @@ def _copied_key_heads(setup: Any) -> int | None:
         return None
     heads, ranks = setup.shapes.formulas().count("key_width // head_size"), setup.trainer.tensor
     if setup.engine:
-        groups = str(setup.engine.flags.get("--attn-dp-size"))
-        ranks = max(ranks, setup.engine.gpus // (max(int(groups), 1) if groups.isdecimal() else 1))
+        ranks = max(ranks, setup.engine.gpus_sharing("attention"))
     return heads if ranks > heads and any(fmt.keys for fmt in setup.plan.cache_formats.values()) else None
 
 
@@ -139,7 +148,7 @@ def _has_other_experts(setup: Any) -> bool:
 def _module_with_split_inputs(setup: Any) -> str | None:
     for linear, precision in quantized_linears(setup.plan, setup.shapes):
         inputs = precision.numerics.activations
-        is_split = setup.engine.gpus > 1 and not linear.routed
+        is_split = setup.engine.gpus_sharing(str(linear.module)) > 1 and not linear.routed
         if is_split and str(linear.module).endswith((".fc2", ".proj")) and inputs and inputs.has_outer_scale:
             return linear.module
     return None
@@ -151,7 +160,18 @@ def _folded_module(setup: Any) -> str | None:
 
 
 def _cut_block(setup: Any) -> str | None:
-    return next(iter(cut_blocks(setup.plan, setup.shapes, Parallelism(tensor=setup.engine.gpus))), None)
+    for gpus in sorted({setup.engine.gpus_sharing("attention"), setup.engine.gpus}):
+        for cut in cut_blocks(setup.plan, setup.shapes, Parallelism(tensor=gpus)):
+            if setup.engine.gpus_sharing(cut.partition(":")[0]) == gpus:
+                return cut
+    return None
+
+
+def _family_without_attention_groups(setup: Any) -> str | None:
+    family = setup.shapes.model_type
+    return (
+        family if setup.engine.attention_groups > 1 and family in FAMILIES_WITHOUT_ATTENTION_GROUPS else None
+    )
 
 
 def _other_rotary(setup: Any) -> str | None:
@@ -180,16 +200,16 @@ def _split_by(flag: str, *harmless: str, kind: str = "sglang") -> Limit:
     return _bitwise(f"{kind} {flag}", _sets(kind, flag, *harmless), what, "Leave that flag out", "engine")
 
 
-def _state_flag(flag: str, *harmless: str) -> Limit:
+def _state_flag(flag: str, *harmless: str, remedy: str = "Leave that flag out") -> Limit:
     def condition(setup: Any) -> bool:
         return setup.shapes.model_type in GATED_DELTA_FAMILIES and _sets("sglang", flag, *harmless)(setup)
 
     what = f"{flag}, which rounds a gated delta layer's states or stores them in a way of its own"
-    return _bitwise(f"sglang {flag}", condition, what, "Leave that flag out", "engine", "shapes")
+    return _bitwise(f"sglang {flag}", condition, what, remedy, "engine", "shapes")
 
 
 def _takes_images(setup: Any) -> bool:
-    """Only a server itself tells that it lacks a flag."""
+    """Only a server, or its whole command line, tells that it lacks a flag."""
     takes = setup.engine.flags.get(TEXT_ONLY) is False or _sets("sglang", "--enable-multimodal")(setup)
     return takes and setup.shapes.model_type in BITWISE_FAMILIES_WITH_IMAGES
 
@@ -235,6 +255,13 @@ PLUGIN_LIMITS = (
     ),
     _FOLDED_LINEAR,
     Limit("cut block", _cut_block, "{}", "Give each engine fewer GPUs", ("plan", "shapes")),
+    Limit(
+        "attention groups",
+        _family_without_attention_groups,
+        "SGLang splits the attention of {} over all of its GPUs, so that cannot be data-parallel",
+        f"Leave {ATTENTION_GROUPS} out",
+        ("shapes",),
+    ),
     _flag("sglang", "--pp-size", _STAGES, "1"),
     _flag("sglang", "--moe-a2a-backend", "it hands tokens over in formats of its own"),
     _flag("sglang", "--moe-runner-backend", "the plugin is the runner", "auto", "triton"),
@@ -290,7 +317,7 @@ BITWISE_LIMITS = (
     _split_by("--lm-head-vp-size", "1"),
     _split_by("--enable-attn-tp-input-scattered"),
     _split_by("--enable-layernorm-sp"),
-    _state_flag(STATE_TYPE, "float32"),
+    _state_flag(STATE_TYPE, "float32", remedy="Set it to float32, whatever the model's config asks for"),
     _state_flag("--enable-linear-replayssm"),
     _state_flag("--enable-unified-memory"),
     _bitwise(
@@ -340,7 +367,7 @@ CACHE_LIMITS = (
         "copied heads",
         _copied_key_heads,
         "more tensor-parallel ranks than the model's {} key-value heads",
-        "Use fewer, or SGLang's --attn-dp-size",
+        f"Use fewer, or SGLang's {ATTENTION_GROUPS}",
         "shapes",
     ),
     _cache("other tool", lambda s: s.other_tool, "{}", "Use this package's trainer and its SGLang plugin"),

@@ -8,6 +8,7 @@ from pathlib import PurePath
 from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.models.shapes import ModelShapes
 from megatron_nvfp4.recipe import Precision, PrecisionPlan
+from megatron_nvfp4.targets.limits import ATTENTION_GROUPS, Engine
 
 RECIPE_VARIABLE = "MEGATRON_NVFP4_RECIPE"
 # Chooses the back end wherever it is left to `auto`.
@@ -33,6 +34,8 @@ class Request:
     plan: PrecisionPlan
     shapes: ModelShapes
     engine_gpus: int = 1
+    attention_groups: int = 1
+    """Of SGLang's data-parallel attention."""
     pipeline_stages: int | None = None
     """The trainer's. None: the settings must be right for any number."""
     plugin: bool = False
@@ -42,6 +45,9 @@ class Request:
     """Where the files will lie, for the flags that name them."""
     recipe_file: PurePath | None = None
     """The user's own, to be named instead of a resolved copy among the files."""
+
+    def engine(self, kind: str) -> Engine:
+        return Engine(kind, self.engine_gpus, {ATTENTION_GROUPS: self.attention_groups})
 
 
 @dataclass(frozen=True, kw_only=True)

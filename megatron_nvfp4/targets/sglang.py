@@ -11,6 +11,7 @@ from megatron_nvfp4.targets.engine import (
     served_precision,
     through_plugin,
 )
+from megatron_nvfp4.targets.limits import ATTENTION_GROUPS
 from megatron_nvfp4.targets.settings import Request, Settings
 
 PER_TOKEN = "SGLANG_FLASHINFER_NVFP4_PER_TOKEN_ACTIVATION"
@@ -36,7 +37,8 @@ def has_dense_experts(shapes: ModelShapes) -> bool:
 
 def emit_sglang(request: Request) -> Settings:
     if request.plugin:
-        return through_plugin("sglang", request) + Settings(args=plugin_flags(request))
+        groups = [ATTENTION_GROUPS, str(request.attention_groups)] * (request.attention_groups > 1)
+        return through_plugin("sglang", request) + Settings(args=[*plugin_flags(request), *groups])
     precision = served_precision(request)
     if precision is None:
         return Settings(args=_launch_flags(request))

@@ -1,8 +1,11 @@
 """No settings let one side quantize the KV cache and the other not. test_limits.py has the limits."""
 
+import json
+
 import pytest
 
 from megatron_nvfp4 import InputError, load_recipe
+from megatron_nvfp4.cli import main
 from megatron_nvfp4.launch import plan_job
 from megatron_nvfp4.targets.emit import TARGETS
 from tests.targets.cases import emitted, found, run_audit, write_checkpoint_json
@@ -53,6 +56,31 @@ def test_audit_sees_a_side_without_the_plugin(tmp_path):
 )
 def test_a_rank_must_have_all_queries_of_its_keys(changes, refused, tmp_path):
     assert bool(Inputs(cached(**changes), tmp_path).table()) == refused
+
+
+def test_emit_and_launch_take_data_parallel_attention_as_the_remedy(tmp_path, capsys):
+    inputs = Inputs(cached(gpus=4, flags="--attn-dp-size 2"), tmp_path)
+    command = f"emit nvfp4-rl-kv8 --model {inputs.model} --for sglang --plugin --engine-gpus 4 --json".split()
+    with pytest.raises(SystemExit, match="2"):
+        main(command)
+    assert "--attn-dp-size" in capsys.readouterr().err
+    with pytest.raises(SystemExit, match="0"):
+        main([*command, "--attn-dp-size", "2"])
+    settings = json.loads(capsys.readouterr().out)
+    assert (
+        "--attn-dp-size 2" in " ".join(settings["args"]) and settings["env"]["MEGATRON_NVFP4_BITWISE"] == "1"
+    )
+    assert not run_audit(tmp_path, rollout=json.dumps(settings), shapes=inputs.shapes).findings
+    inputs.launch()
+
+
+@pytest.mark.parametrize(
+    ("target", "plugin", "groups", "cause"),
+    [("sglang", True, 3, "does not divide"), ("sglang", False, 2, "Leave it"), ("vllm", True, 2, "Leave it")],
+)
+def test_emit_refuses_attention_groups_that_it_cannot_follow(target, plugin, groups, cause):
+    with pytest.raises(InputError, match=cause):
+        emitted(target, plugin=plugin, engine_gpus=4, attention_groups=groups)
 
 
 @pytest.mark.parametrize("gpu", ["h100", "b200"])

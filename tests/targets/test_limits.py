@@ -20,7 +20,7 @@ from megatron_nvfp4.targets.emit import emit
 from megatron_nvfp4.targets.limits import BITWISE_LIMITS, CACHE_LIMITS, PLUGIN_LIMITS, Engine, Setup, refusals
 from megatron_nvfp4.targets.settings import BITWISE_VARIABLE, Request
 from tests.models.configs import small_config
-from tests.targets.cases import write_checkpoint_json
+from tests.targets.cases import emitted, found, run_audit, write_checkpoint_json
 
 pytestmark = pytest.mark.filterwarnings("ignore::megatron_nvfp4.recipe.RecipeWarning")
 
@@ -64,6 +64,7 @@ EXAMPLES = {
     "split inputs": Example(also_quantized="attention.proj", gpus=2),
     "folded linear": Example("deepseek_v3", recipe="mxfp8", also_quantized="attention.qkv"),
     "cut block": Example(config={"head_dim": 8}, recipe="mxfp8", also_quantized="attention.proj", gpus=2),
+    "attention groups": Example("mixtral", gpus=2, flags="--attn-dp-size 2"),
     **with_flags(
         "sglang",
         "--pp-size 2",
@@ -277,3 +278,40 @@ def test_emit_leaves_bitwise_mode_off_where_the_server_would_refuse_it(name, tmp
 )
 def test_a_flag_in_another_spelling(engine, flags, refused, tmp_path):
     assert bool(Inputs(Example(engine=engine, flags=flags), tmp_path).table()) == refused
+
+
+@pytest.mark.parametrize(
+    ("changes", "refused"),
+    [
+        ({"also_quantized": "attention.proj"}, False),
+        ({"also_quantized": "attention.proj", "recipe": "mxfp8", "config": {"head_dim": 8}}, False),
+        ({"also_quantized": "shared_experts.fc2", "family": "qwen2_moe"}, True),
+    ],
+)
+def test_data_parallel_attention_keeps_only_attention_whole(changes, refused, tmp_path):
+    assert bool(Inputs(Example(gpus=2, flags="--attn-dp-size 2", **changes), tmp_path).table()) == refused
+
+
+@pytest.mark.parametrize(
+    ("engine", "example", "words", "severity"),
+    [
+        ("sglang", bitwise(family="qwen3_5_moe_text", within="qwen3_5_moe"), "--disable-multimodal", "error"),
+        (
+            "sglang",
+            bitwise(family="qwen3_next", config={"mamba_ssm_dtype": "bfloat16"}),
+            "--mamba-ssm-dtype float32",
+            "error",
+        ),
+        ("sglang", bitwise(), "--disable-prefill-cuda-graph", "error"),
+        ("vllm", bitwise(), "--attention-backend TRITON_ATTN", "warning"),
+        ("vllm", bitwise(), "-cc.mode=0", "warning"),
+        ("vllm", bitwise(), "-cc.cudagraph_mode=FULL_DECODE_ONLY", "warning"),
+    ],
+)
+def test_audit_misses_each_flag_that_bitwise_mode_needs(engine, example, words, severity, tmp_path):
+    shapes = Inputs(example, tmp_path).shapes
+    settings = emitted(engine, shapes=shapes, plugin=True, bitwise=True)
+    assert not run_audit(tmp_path, rollout=settings, shapes=shapes).findings
+    lacking = replace(settings, args=[word for word in settings.args if word not in words.split()])
+    (message,) = found(run_audit(tmp_path, rollout=lacking, shapes=shapes), severity).values()
+    assert words.split()[0] in message

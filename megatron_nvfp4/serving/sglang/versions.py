@@ -7,7 +7,13 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Any
 
-from megatron_nvfp4.targets.limits import NO_PREFILL_GRAPHS, TEXT_ONLY, Engine, limited_flags
+from megatron_nvfp4.targets.limits import (
+    ATTENTION_GROUPS,
+    NO_PREFILL_GRAPHS,
+    TEXT_ONLY,
+    Engine,
+    limited_flags,
+)
 
 TESTED = ("0.5.12", "0.5.16", "1.0.1")
 LOADER = "sglang.srt.model_loader.loader"
@@ -99,7 +105,10 @@ def engine_flags() -> dict[str, object]:
 
 
 def this_engine() -> Engine:
-    return Engine("sglang", _attention_group().world_size, engine_flags())
+    from sglang.srt.distributed.parallel_state import get_tp_group
+
+    gpus = get_tp_group().world_size  # older releases have other flags for the groups
+    return Engine("sglang", gpus, engine_flags() | {ATTENTION_GROUPS: gpus // _attention_group().world_size})
 
 
 def this_rank() -> int:
