@@ -19,10 +19,10 @@ from megatron_nvfp4.errors import InputError
 from megatron_nvfp4.formats import CacheFields, CacheFormat, Format
 from megatron_nvfp4.numerics.bitwise import operators
 from megatron_nvfp4.numerics.bitwise.dense import require_bf16
-from megatron_nvfp4.numerics.operators import format_key
+from megatron_nvfp4.numerics.operators import optional_key
 from megatron_nvfp4.numerics.quantizer import QuantizedTensor
 
-# On a GPU, each of a warp's threads takes at most one block of a head.
+# A wider head's rotation does not fit in a GPU's shared memory.
 _WIDEST = 256
 
 
@@ -74,7 +74,7 @@ def pack(query: Tensor, key: Tensor, value: Tensor, fmt: CacheFormat, slots: Slo
             f"Keys {tuple(key.shape)} on {key.device} do not fit {len(lines)} lines of a cache of "
             f"{rows.dtype} {tuple(rows.shape)} on {rows.device} with {fmt}."
         )
-    keys, values = (None if part is None else format_key(part) for part in (fmt.keys, fmt.values))
+    keys, values = optional_key(fmt.keys), optional_key(fmt.values)
     operators.pack_rows(query, key, value, keys, values, rows, lines)
     return rows
 

@@ -29,6 +29,10 @@ def format_key(fmt: Format) -> str:
     return f"{fmt.scaling} {fmt.block} {fmt.four_over_six} {int(fmt.fast_error)} {int(fmt.e4m3_max)}"
 
 
+def optional_key(fmt: Format | None) -> str | None:
+    return None if fmt is None else format_key(fmt)
+
+
 def _format(key: str) -> Format:
     return MXFP8() if key == "mxfp8" else _nvfp4(*key.split())
 

@@ -52,7 +52,7 @@ def expert_results(
         and isinstance(fc2, QuantizedTensor)
         and _fuses(hidden, fc1, fc2, formats)
     ):
-        keys = (None if fmt is None else operators.format_key(fmt) for fmt in formats)
+        keys = map(operators.optional_key, formats)
         return operators.packed_experts(
             hidden, chosen, probs, *matmul.packed_parts(fc1), *matmul.packed_parts(fc2), *keys
         )

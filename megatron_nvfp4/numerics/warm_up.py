@@ -60,7 +60,7 @@ def _jobs(linear: ExpertLinear, probs: torch.dtype, device: torch.device) -> Ite
     yield partial(matmul.input_gradient, grad, packed, counts)
     if activations is not None:
         yield partial(quantize_input, source, weighting, counts, activations, None, with_products=True)
-    key = None if activations is None else operators.format_key(activations)
+    key = operators.optional_key(activations)
     row_amax = amax if activations and activations.has_outer_scale else None
     yield partial(
         operators.packed_product, x, row_amax, key, *matmul.packed_parts(packed), counts, None, x.dtype

@@ -12,7 +12,7 @@ from megatron_nvfp4.formats import CacheFormat
 from megatron_nvfp4.numerics.bitwise import operators
 from megatron_nvfp4.numerics.bitwise.autograd import with_gradient_of
 from megatron_nvfp4.numerics.bitwise.dense import require_bf16
-from megatron_nvfp4.numerics.operators import format_key
+from megatron_nvfp4.numerics.operators import optional_key
 from megatron_nvfp4.numerics.sdpa import attention_without_cudnn
 
 
@@ -118,7 +118,7 @@ def attend_packed(
         raise InputError(
             f"Queries {tuple(query.shape)} do not fit a cache of {rows.dtype} {tuple(rows.shape)} with {fmt}."
         )
-    keys, values = (None if part is None else format_key(part) for part in (fmt.keys, fmt.values))
+    keys, values = optional_key(fmt.keys), optional_key(fmt.values)
     layout = sequences.spans, sequences.slots, sequences.step, sequences.most_queries
     return operators.attend_packed(query, rows, keys, values, *layout, scale)
 

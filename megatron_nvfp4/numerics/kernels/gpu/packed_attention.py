@@ -1,4 +1,4 @@
-"""`attention`'s order of summation, over the bytes of a quantized cache.
+"""`attention`'s fixed splits of the keys, in smaller blocks, over the bytes of a quantized cache.
 
 The tensor cores get each code times its block scale, which BF16 holds exactly. A token's outer scale is
 applied to its score and to its weight, so it costs one product for the token and none for each element.
