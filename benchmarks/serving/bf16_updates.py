@@ -8,7 +8,6 @@ buckets are on the GPU already. Their transfer costs both sides the same, and wo
 """
 
 import base64
-import cProfile
 import math
 import multiprocessing
 import os
@@ -86,9 +85,6 @@ def in_vllm(folder, recipe, arguments):
     before = torch.cuda.memory_allocated()
     with set_current_vllm_config(config):
         seconds = [timed_update() for _ in range(1 + arguments.rounds)]  # the first compiles kernels
-        if recipe and arguments.profile:
-            (profile := cProfile.Profile()).runcall(timed_update)
-            profile.dump_stats(arguments.profile)
     return statistics.median(seconds[1:]), torch.cuda.max_memory_allocated() - before
 
 
@@ -129,7 +125,6 @@ def main():
     parser.add_argument("--engine", choices=["vllm", "sglang"], default="vllm")
     parser.add_argument("--bucket-mib", type=float, default=512)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--profile", help="a file for a profile of one more update in vLLM with the plugin")
     arguments, seconds = parser.parse_args(), []
     measure = in_vllm if arguments.engine == "vllm" else in_sglang
     with work_folder(arguments) as folder:

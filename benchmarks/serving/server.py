@@ -9,7 +9,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -33,7 +32,6 @@ def command_line(description, layers):
     parser.add_argument("--launcher", default=f"{sys.executable} -m sglang.launch_server")
     parser.add_argument("--flags", default="", help="more flags for every server")
     parser.add_argument("--ordinary-flags", default="", help="and for those outside bitwise mode")
-    parser.add_argument("--lifetime", type=float, default=None, help="seconds after which a server is killed")
     parser.add_argument("--port", type=int, default=23000)
     parser.add_argument("--folder", type=Path, default=None, help="for models and logs; else a temporary one")
     return parser
@@ -96,9 +94,6 @@ class Server:
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
             )
-        self._limit = threading.Timer(arguments.lifetime, self._kill)
-        self._limit.daemon = True
-        self._limit.start()
 
     def wait(self):
         while self._process.poll() is None:
@@ -137,15 +132,11 @@ class Server:
         return self
 
     def __exit__(self, failure, *_):
-        self._limit.cancel()
-        self._kill()
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
         if failure:
             print(f"SGLang's log ends:\n{self.log.read_text(errors='replace')[-3500:]}", file=sys.stderr)
-
-    def _kill(self):
-        with suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
 
 
 def _request(prompts, tokens, **sampling):
